@@ -66,11 +66,11 @@ class Sampler(Worker, Protocol):
 class Learner(Worker, Protocol):
     """A model that scores tokens and, unless it is a frozen reference, learns."""
 
-    async def step(self, batch: Batch) -> Metrics:
-        """Take one optimizer step on the whole batch."""
+    async def step(self, batch: Batch, rate: float = 1.0) -> Metrics:
+        """Take one optimizer step on the whole batch, at this share of the learning rate."""
 
-    async def score(self, batch: Batch) -> Floats:
-        """The log-probability of each of the batch's targets."""
+    async def score(self, batch: Batch, base: bool = False) -> Floats:
+        """The log-probability of each of the batch's targets, or a critic's value. `base` leaves out any adapters."""
 
     def weights(self, *, as_saved: bool = False) -> Weights:
         """The weights to sample from, as transformers names them in memory or, for engines, in its files."""

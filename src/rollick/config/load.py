@@ -37,6 +37,10 @@ _FIELDS = dict(settings())
 _SECTIONS = {key.partition(".")[0] for key in _FIELDS if "." in key}
 _LISTS = [key for key, field in _FIELDS.items() if get_origin(field.annotation) is list]
 _OPEN = [key for key, field in _FIELDS.items() if get_origin(field.annotation) is dict]
+_FUNCTIONS = [
+    *("reward.function", "agent.function", "agent.others", "tools.functions", "tools.format"),
+    *("algorithm.advantage", "algorithm.loss"),
+]
 _PART = re.compile(r"reward\.plus\.[^.]+(\.function|\.args)?")
 
 
@@ -215,11 +219,11 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
             return absolute(value)
         case "data.train" | "data.val" if not value.startswith("hf:"):
             return absolute(value)
-        case "model.path" if value[0] in "./~" or Path(absolute(value)).is_dir():
+        case "model.path" | "critic.path" | "algorithm.teacher" if value[0] in "./~" or Path(absolute(value)).is_dir():
             return absolute(value)
         case "model.chat_template" if value not in ("auto", "raw"):
             return absolute(value)
-        case "reward.function" | "agent.function" | "agent.others" | "tools.functions" | "tools.format" if ":" in value:
+        case _ if key in _FUNCTIONS and ":" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
     return value

@@ -1,11 +1,16 @@
 """Every setting, with its type, default and meaning. docs/config.md is generated from these classes."""
 
 import re
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rollick.config.agent import AgentConfig, ToolsConfig
+from rollick.config.algorithm import GROUP_ADVANTAGES, AlgorithmConfig, CriticConfig
+from rollick.config.lora import LoraConfig
+from rollick.config.report import ReportConfig
 from rollick.config.reward import RewardConfig
 from rollick.config.runtime import RuntimeConfig
 from rollick.config.section import Names, Section
@@ -14,6 +19,10 @@ from rollick.config.transport import TransportConfig
 from rollick.errors import InputError
 
 FORMAT_VERSION = 1
+_FOR_SAMPLING = [
+    *(f"rollout.{name}" for name in ("engine", "samples", "temperature", "top_k", "top_p", "ignore_eos", "max_lag")),
+    *("rollout.max_batch", "rollout.cache_gib", "rollout.gpus", "val.temperature", "agent", "reward", "transport"),
+]
 
 
 class ModelConfig(Section):
@@ -116,26 +125,6 @@ class RolloutConfig(Section):
         return self
 
 
-class AlgorithmConfig(Section):
-    advantage: Literal["grpo"] = "grpo"
-    """`grpo`: the reward minus its group's mean, over the group's sample standard deviation plus 1e-6."""
-    loss: Literal["clip"] = "clip"
-    """`clip`: PPO's clipped surrogate."""
-    clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 minus this."""
-    clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped above at 1 plus this."""
-    normalize: Literal["token", "sequence", "constant"] = "token"
-    """How an update's token losses are averaged: over all tokens; within each episode and then over episodes; or
-    divided by episodes times `rollout.max_new_tokens`."""
-    kl_coef: float = Field(0.0, ge=0)
-    """Weight of the KL divergence (the k3 estimate) from the starting model. Above 0, a frozen copy is loaded."""
-    entropy_coef: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
-    importance_cap: float = Field(2.0, ge=1)
-    """With `rollout.max_lag`: the largest importance weight of a token that older weights sampled."""
-
-
 class ValConfig(Section):
     every: int = Field(10, ge=0)
     """Steps between validations. There is always one before the first step and one after the last."""
@@ -169,8 +158,11 @@ class Config(Section):
     tools: ToolsConfig = ToolsConfig()
     reward: RewardConfig = RewardConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+    lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     val: ValConfig = ValConfig()
+    report: ReportConfig = ReportConfig()
     transport: TransportConfig = TransportConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
@@ -179,13 +171,33 @@ class Config(Section):
         if not (self.data.train and self.run_dir):
             key = "run_dir" if self.data.train else "data.train"
             raise InputError(f"{key} is not set. Give it in a config file, or as {key}=VALUE.")
-        if self.rollout.samples < 2 or self.rollout.temperature == 0 or self.rollout.top_k == 1:
+        algorithm, rollout = self.algorithm, self.rollout
+        if algorithm.is_supervised:
+            self._refuse_changes(_FOR_SAMPLING, "algorithm.loss=sft samples nothing")
+        elif rollout.temperature == 0 or rollout.top_k == 1:
             raise InputError(
-                "GRPO learns from the differences between a prompt's replies, and there would be none. It needs "
-                "rollout.samples of 2 or more, rollout.temperature above 0, and rollout.top_k other than 1."
+                "A model learns from the differences between the replies that it may give, and there would be none. "
+                "Set rollout.temperature above 0, and rollout.top_k to other than 1."
             )
+        elif rollout.samples < 2 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.max_refills):
+            who = "Dynamic sampling" if algorithm.max_refills else f"algorithm.advantage={algorithm.advantage}"
+            raise InputError(f"{who} compares a prompt's replies with each other. Set rollout.samples to 2 or more.")
+        if not algorithm.needs_critic:
+            self._refuse_changes(["critic"], "only algorithm.advantage=gae has a critic")
+        if self.lora.rank and self.train.backend != "torch":
+            raise InputError("lora.rank needs train.backend=torch. Change one of them.")
         if not self.rollout.max_lag and self.algorithm.importance_cap != AlgorithmConfig().importance_cap:
             raise InputError(
                 "algorithm.importance_cap would have no effect, as no token is old. Remove it, or set rollout.max_lag."
             )
         return self.run_dir
+
+    def _refuse_changes(self, keys: Sequence[str], why: str) -> None:
+        """A key may be a whole section."""
+        defaults = Config(model=self.model)
+        for key in keys:
+            given, default = map(attrgetter(key), (self, defaults))
+            if given != default:
+                if isinstance(given, Section):
+                    key += next(f".{name}" for name, value in given if value != getattr(default, name))
+                raise InputError(f"{key} would have no effect, as {why}. Remove it.")

@@ -1,6 +1,6 @@
 """The settings of the learner."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,12 +20,24 @@ class TrainConfig(Section):
     """For `torch`: keep the weights and the optimizer in main memory, and bring each layer over as it is needed."""
     steps: int = Field(100, ge=1)
     """Steps in the whole run. A step samples, scores and learns. Raise it to continue a finished run."""
+    epochs: float | None = Field(None, gt=0)
+    """In place of `steps`: as many whole steps as fit into this many passes over the data."""
     prompts_per_step: int = Field(4, ge=1)
     """Prompts sampled in each step."""
     prompts_per_update: int | None = Field(None, ge=1)
     """Prompts in each optimizer update. It must divide `prompts_per_step`. Unset: one update a step."""
+    epochs_per_step: int = Field(1, ge=1)
+    """How many times a step learns from each of its episodes."""
     lr: float = Field(1e-6, ge=0)
     """AdamW's learning rate."""
+    warmup_steps: int = Field(0, ge=0)
+    """The learning rate rises in a straight line over this many first steps."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How it then falls towards the end of the run."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of `lr` that it falls to."""
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """How slowly AdamW forgets the gradient, and its square."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float | None = Field(1.0, gt=0)
@@ -51,6 +63,14 @@ class TrainConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _all_take_effect(self) -> Self:
+        if self.epochs and self.steps != type(self).model_fields["steps"].default:
+            raise ValueError("steps and epochs both say how long the run is. Remove one")
+        if self.min_lr_ratio and self.decay == "constant":
+            raise ValueError("min_lr_ratio would have no effect, as the rate does not fall. Remove it, or set decay")
+        return self
+
+    @model_validator(mode="after")
     def _ranks_add_up(self) -> Self:
         model_parallel = self.tensor_parallel * self.pipeline_parallel
         if self.backend == "torch" and model_parallel > 1:
@@ -63,4 +83,4 @@ class TrainConfig(Section):
 
     @property
     def updates_per_step(self) -> int:
-        return self.prompts_per_step // (self.prompts_per_update or self.prompts_per_step)
+        return self.epochs_per_step * self.prompts_per_step // (self.prompts_per_update or self.prompts_per_step)

@@ -82,12 +82,12 @@ class LearnerGroup:
         """`kind` is the ranks' class, by name, since only their environment may be able to import it."""
         await self._ranks.call("host", "make", self._name, functools.partial(_make, kind, job))
 
-    async def step(self, batch: Batch) -> Metrics:
-        metrics: Metrics = await self._ranks.call(self._name, "step", batch)
+    async def step(self, batch: Batch, rate: float = 1.0) -> Metrics:
+        metrics: Metrics = await self._ranks.call(self._name, "step", batch, rate)
         return metrics
 
-    async def score(self, batch: Batch) -> Floats:
-        scores: Floats = await self._ranks.call(self._name, "score", batch)
+    async def score(self, batch: Batch, base: bool = False) -> Floats:
+        scores: Floats = await self._ranks.call(self._name, "score", batch, base)
         return scores
 
     def weights(self, *, as_saved: bool = False) -> Weights:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
 from rollick.algorithms.losses import Objective
+from rollick.config.lora import LoraConfig
 from rollick.config.train import TrainConfig
 from rollick.devices import Placement
 from rollick.model.spec import ModelSpec
@@ -31,6 +32,7 @@ class Job:
     trainable: bool = True
     value_head: bool = False
     """In place of the output head, one number a token. `score` gives those, and the objective gets them."""
+    lora: LoraConfig | None = None
 
 
 class Meeting:

@@ -54,16 +54,16 @@ class MegatronLearner:
         self._passes = Passes(job, stage)
         self._remedy = f"Set train.micro_batch_tokens below {self._passes.budget}, or train.activation_checkpointing."
 
-    async def step(self, batch: Batch) -> Metrics:
+    async def step(self, batch: Batch, rate: float = 1.0) -> Metrics:
         assert self._optimizer
         if not len(batch.targets.token):
             return {}
         with memory_advice("learning", self._remedy):
             self._optimizer.wake()
             figures, computed = self._passes.backward(batch)
-            return step_metrics(batch, figures, computed, self._optimizer.step())
+            return step_metrics(batch, figures, computed, self._optimizer.step(rate))
 
-    async def score(self, batch: Batch) -> Floats:
+    async def score(self, batch: Batch, base: bool = False) -> Floats:
         if not len(batch.targets.token):
             return np.empty(0, np.float32)
         with memory_advice("scoring tokens", self._remedy):

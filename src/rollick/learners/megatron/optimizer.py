@@ -22,6 +22,8 @@ class Optimizer:
         self._model = DistributedDataParallel(stage.config, sharding, stage, full_param_layout=layout)
         settings = OptimizerConfig(
             lr=config.lr,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
             weight_decay=config.weight_decay,
             bf16=stage.config.bf16,
             params_dtype=stage.config.params_dtype,
@@ -29,11 +31,11 @@ class Optimizer:
         )
         # Without overrides every weight decays, as in the torch learner. Megatron's own spare norms and biases.
         (self._sharded,) = get_megatron_optimizer(settings, [self._model], config_overrides={}).chained_optimizers
-        self._adam, self._max_norm = self._sharded.optimizer, config.max_grad_norm
+        self._adam, self._max_norm, self._lr = self._sharded.optimizer, config.max_grad_norm, config.lr
         self.steps = 0
         """Updates so far."""
 
-    def step(self) -> float:
+    def step(self, rate: float = 1.0) -> float:
         """Add up the ranks' gradients, apply them unless they are not finite, and clear them. Returns their norm."""
         finalize_model_grads([self._model])
         self._sharded.prepare_grads()
@@ -41,6 +43,8 @@ class Optimizer:
         if math.isfinite(norm):
             if self._max_norm and norm > self._max_norm and (masters := self._sharded.get_parameters()):
                 clip_grad_by_total_norm_fp32(masters, self._max_norm, norm)
+            for group in self._adam.param_groups:
+                group["lr"] = self._lr * rate
             self._sharded.step_with_ready_grads()
             self.steps += 1
         self._sharded.zero_grad()

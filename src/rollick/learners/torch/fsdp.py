@@ -85,7 +85,7 @@ class FsdpLearner(TorchLearner):
         busy = [theirs for theirs, _ in ranks if theirs]
         return {name: torch.cat([theirs[name] for theirs in busy]) for name in busy[0]}, sum(n for _, n in ranks)
 
-    async def score(self, batch: Batch) -> Floats:
+    async def score(self, batch: Batch, base: bool = False) -> Floats:
         hands = deal(batch, dist.get_world_size(), padded=not self._network.packed)
         own = select(batch, hands[dist.get_rank()])
         idle = self._idle_passes(own)

@@ -37,12 +37,12 @@ class TorchLearner:
             if config.activation_checkpointing:
                 network.checkpoint_activations()
 
-    async def step(self, batch: Batch) -> Metrics:
+    async def step(self, batch: Batch, rate: float = 1.0) -> Metrics:
         if not len(batch.targets.token):
             return {}
         with memory_advice("learning", self._remedy):
             figures, computed = self.backward(batch)
-            return step_metrics(batch, figures, computed, self._optimizer.step())
+            return step_metrics(batch, figures, computed, self._optimizer.step(rate))
 
     def backward(self, batch: Batch) -> tuple[dict[str, Tensor], int]:
         """Add up the batch's gradient. Figures stay on the device, so that no micro-batch waits for it."""
@@ -58,7 +58,7 @@ class TorchLearner:
                 figures[name].append(values)
         return {name: torch.cat(values) for name, values in figures.items()}, computed
 
-    async def score(self, batch: Batch) -> Floats:
+    async def score(self, batch: Batch, base: bool = False) -> Floats:
         with torch.no_grad(), memory_advice("scoring tokens", self._remedy):
             parts = [self._forward(part)[0] for part in self._parts(batch)]
         return (torch.cat(parts).cpu() if parts else torch.empty(0)).numpy()

@@ -16,18 +16,22 @@ from rollick.model.network import Network
 class Optimizer:
     def __init__(self, network: Network, config: TrainConfig) -> None:
         self._network, self._masters, self._max_norm = network, network.masters, config.max_grad_norm
-        self._adam = torch.optim.AdamW(self._masters.values(), config.lr, weight_decay=config.weight_decay, fused=True)
+        self._lr, betas = config.lr, (config.betas[0], config.betas[1])
+        self._adam = torch.optim.AdamW(
+            self._masters.values(), config.lr, betas, weight_decay=config.weight_decay, fused=True
+        )
         pairs = [(parameter, self._masters[name]) for name, parameter in network.model.named_parameters()]
         self._rounded = [(parameter, master) for parameter, master in pairs if parameter is not master]
         for parameter, master in self._rounded:
             parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, master))
 
-    def step(self) -> float:
+    def step(self, rate: float = 1.0) -> float:
         """Apply the gradients, unless they are not finite, and clear them. Returns their norm before clipping."""
         grads = self._grads()
         if math.isfinite(value := self._norm(grads)):
             if self._max_norm and value > self._max_norm:
                 torch._foreach_mul_(grads, self._max_norm / (value + 1e-6))
+            self._adam.param_groups[0]["lr"] = self._lr * rate
             self._adam.step()
             self._round()
         self._adam.zero_grad()

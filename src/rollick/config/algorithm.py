@@ -1,0 +1,138 @@
+"""The settings of the algorithm, and of PPO's critic."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rollick.config.section import Section
+
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
+_BUILT_IN = {
+    "advantage": (*GROUP_ADVANTAGES, "reinforce_pp", "remax", "gae", "distill"),
+    "loss": ("clip", "gspo", "cispo", "sapo", "sft"),
+}
+# What a method's paper sets differently from the defaults below. A loss's come last, and win.
+_OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"normalize": "constant"},
+    "gspo": {"normalize": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"clip_low": 1.0, "clip_high": 4.0},
+    "sapo": {"normalize": "sequence"},
+}
+Estimator = Literal["k1", "k2", "k3"]
+
+
+class AlgorithmConfig(Section):
+    advantage: str = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `reinforce_pp`, `reinforce_pp_baseline`, `remax`, `gae` (PPO, with a critic),
+    `distill` (from a teacher), or your own as `file.py:function`. [Algorithms](algorithms.md) defines each."""
+    advantage_args: dict[str, Any] = {}
+    """More keyword arguments for your own advantage."""
+    loss: str = "clip"
+    """`clip`, `gspo`, `cispo`, `sapo`, `sft` (supervised fine-tuning), or your own as `file.py:function`."""
+    loss_args: dict[str, Any] = {}
+    """More keyword arguments for your own loss."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped below at 1 minus this. The default is 0.0003 for `gspo` and 1 for `cispo`."""
+    clip_high: float = Field(0.2, ge=0)
+    """The probability ratio is clipped above at 1 plus this. The default is 0.0004 for `gspo` and 4 for `cispo`."""
+    dual_clip: float | None = Field(None, gt=1)
+    """For `clip`: a token with a negative advantage gives no gradient once its ratio is above this."""
+    tau_positive: float = Field(1.0, gt=0)
+    """For `sapo`: how fast the gradient fades as the ratio leaves 1, where the advantage is positive."""
+    tau_negative: float = Field(1.05, gt=0)
+    """The same where it is negative."""
+    normalize: Literal["token", "sequence", "constant"] = "token"
+    """How an update's token losses are averaged: over all tokens; within each episode and then over episodes; or
+    divided by episodes times `constant_length`. The default is `sequence` for `gspo` and `sapo`, else `constant` for
+    `dr_grpo`."""
+    constant_length: int | None = Field(None, ge=1)
+    """For `normalize: constant`. Unset: `rollout.max_new_tokens`."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+    kl_coef: float = Field(0.0, ge=0)
+    """Weight in the loss of the KL divergence from the starting model. That takes a frozen copy, except with LoRA."""
+    kl_estimator: Estimator = "k3"
+    """How that divergence is estimated."""
+    reward_kl_coef: float = Field(0.0, ge=0)
+    """Weight of the same divergence as a penalty in each token's reward."""
+    reward_kl_estimator: Estimator = "k1"
+    """How that one is estimated."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """For `gae` and `reinforce_pp`: the discount from one sampled token to the next."""
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """For `gae`: 1 waits for the episode's reward, and 0 trusts the critic's next value."""
+    teacher: str | None = Field(None, min_length=1)
+    """For `distill`: a model with the same tokenizer, as a folder or a name on the Hub."""
+    max_refills: int = Field(0, ge=0, le=1000)
+    """Dynamic sampling. Above 0, groups whose rewards are all equal are dropped, and a step samples up to this many
+    more rounds of `train.prompts_per_step` prompts to replace them."""
+    refill_on: str | None = Field(None, min_length=1)
+    """For dynamic sampling: compare this one of the reward's extras, such as `acc`, in place of the reward."""
+    importance_cap: float = Field(2.0, ge=1)
+    """With `rollout.max_lag`: the largest importance weight of a token that older weights sampled."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_own_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        defaults, names = {}, {}
+        for key, known in _BUILT_IN.items():
+            if isinstance(name := given.get(key), str) and ":" not in name:
+                names[key] = name.strip().lower().replace("++", "_pp").replace("-", "_")
+                if names[key] not in known:
+                    hint = " For PPO, set advantage=gae and loss=clip." * (names[key] == "ppo")
+                    raise ValueError(f"{key} cannot be {name!r:.80}.{hint} Give {', '.join(known)} or file.py:function")
+                defaults |= _OWN_DEFAULTS.get(names[key], {})
+        return defaults | given | names
+
+    @model_validator(mode="after")
+    def _all_take_effect(self) -> Self:
+        advantage, loss = self.advantage, self.loss
+        needs = {
+            "advantage_args": (":" in advantage, "an advantage of your own"),
+            "loss_args": (":" in loss, "a loss of your own"),
+            "clip_low clip_high": (loss in ("clip", "gspo", "cispo"), "loss=clip, gspo or cispo"),
+            "dual_clip": (loss == "clip", "loss=clip"),
+            "tau_positive tau_negative": (loss == "sapo", "loss=sapo"),
+            "advantage reward_kl_coef max_refills": (loss != "sft", "a loss other than sft"),
+            "constant_length": (self.normalize == "constant", "normalize=constant"),
+            "kl_estimator": (self.kl_coef > 0, "kl_coef above 0"),
+            "reward_kl_estimator": (self.reward_kl_coef > 0, "reward_kl_coef above 0"),
+            "gamma": (advantage in ("gae", "reinforce_pp"), "advantage=gae or reinforce_pp"),
+            "gae_lambda": (advantage == "gae", "advantage=gae"),
+            "teacher": (advantage == "distill", "advantage=distill"),
+            "reward_kl_coef max_refills": (advantage != "distill", "an advantage that comes from the reward"),
+            "refill_on": (self.max_refills > 0, "max_refills above 0"),
+        }
+        for names, (is_met, need) in needs.items():
+            for name in () if is_met else names.split():
+                if getattr(self, name) != type(self).model_fields[name].default:
+                    raise ValueError(f"{name} would have no effect without {need}. Remove it, or set that")
+        if advantage == "distill" and not self.teacher:
+            raise ValueError("advantage=distill needs a model to learn from. Set algorithm.teacher")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_coef or self.reward_kl_coef)
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.loss == "sft"
+
+
+class CriticConfig(Section):
+    path: str | None = Field(None, min_length=1)
+    """For `gae`: the causal model that the critic starts from, with a new value head. It needs the same tokenizer.
+    Unset: `model.path`."""
+    lr: float = Field(1e-5, ge=0)
+    """Its learning rate. The schedule, the weight decay and the gradient's bound are those under `train`."""
+    clip: float | None = Field(0.5, gt=0)
+    """A value gains nothing by moving further than this within a step. `null` sets no bound."""
+    warmup_steps: int = Field(0, ge=0)
+    """In this many first steps, only the critic learns."""

@@ -1,0 +1,24 @@
+"""The settings of LoRA."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from rollick.config.section import Names, Section
+
+
+class LoraConfig(Section):
+    rank: int = Field(0, ge=0, le=4096)
+    """Above 0, the model stays frozen and [adapters](lora.md) of this rank learn."""
+    alpha: float = Field(32.0, gt=0)
+    """An adapter's output is scaled by this over `rank`."""
+    modules: Names = ["all-linear"]
+    """The layers that get adapters, by the last part of their names, such as `q_proj`. `all-linear` is every linear
+    layer but the output head."""
+
+    @model_validator(mode="after")
+    def _all_take_effect(self) -> Self:
+        for name in () if self.rank else ("alpha", "modules"):
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} would have no effect, as there are no adapters. Remove it, or set lora.rank")
+        return self
