@@ -1,0 +1,1 @@
+"""Runs a verl script: its overrides become a rollick config."""
