@@ -9,7 +9,7 @@ from rollick.config.section import Names, Section
 
 class AgentConfig(Section):
     function: str = "auto"
-    """`single_turn`, `tool_loop`, or `file.py:function`. `auto` is `tool_loop` if there are `tools.functions`, else
+    """`single_turn`, `tool_loop`, or `file.py:function`. `auto` is `tool_loop` if there are tools, else
     `single_turn`. A row's `agent_name` overrides it."""
     others: Names = []
     """Further agents as `file.py:function`, which a row's `agent_name` can choose by the function's name."""
@@ -28,7 +28,9 @@ class AgentConfig(Section):
 
 class ToolsConfig(Section):
     functions: Names = []
-    """The tools, each as `file.py:function`."""
+    """The tools, each as `file.py:function`. A bare `file.py` gives those marked with `@function_tool` in it."""
+    config: str | None = None
+    """A tool config of verl's: the YAML file that lists class tools. See [verl's tools](verl-tools.md)."""
     format: str = "auto"
     """How the model writes a call: `hermes`, `qwen3_coder`, or your own parser as `file.py:function`. `auto` is
     `qwen3_coder` if the chat template writes that, else `hermes`."""
