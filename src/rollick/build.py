@@ -5,27 +5,30 @@ Everything that can be checked without weights is checked first.
 
 import asyncio
 import dataclasses
+import functools
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 from rollick.agents.attempt import Stage
 from rollick.agents.roster import Roster
-from rollick.algorithms.advantages import ADVANTAGES
-from rollick.chat.fitting import fit
+from rollick.chat.demonstration import fit_conversations
+from rollick.chat.fitting import Fitted, fit
 from rollick.chat.template import Template
 from rollick.config.schema import Config
 from rollick.data import Dataset, load_tasks
 from rollick.devices import choose_placement
-from rollick.errors import WorkerFailed
+from rollick.errors import InputError, WorkerFailed
 from rollick.interfaces import Learner
 from rollick.loop.checkpoints import Progress
-from rollick.loop.publishing import Check, Publisher
+from rollick.loop.demonstrations import Demonstrations
+from rollick.loop.publishing import Check, NoPublisher, Publisher
 from rollick.loop.rollouts import Rollouts
 from rollick.loop.run_folder import Identity, RunFolder
 from rollick.loop.trainer import Trainer
 from rollick.loop.update import Updater
 from rollick.loop.validation import validation_metrics
+from rollick.model.companions import read_companion
 from rollick.model.spec import read_spec
 from rollick.report.console import Console
 from rollick.report.plan import Plan
@@ -34,7 +37,7 @@ from rollick.runtime.ray import Cluster
 from rollick.runtime.watching import watching
 from rollick.samplers.builtin.sampler import check_cache
 from rollick.serving import Serving
-from rollick.staffing import Crew, Staffing, driver_rewards
+from rollick.staffing import Crew, Staffing, choose_methods, driver_rewards
 from rollick.types import Episode, Metrics, Sampling
 
 
@@ -46,7 +49,7 @@ def train(config: Config, console: Console, *, dry_run: bool = False) -> None:
         datasets = _datasets(config, rewards, roster, ("train", "val"))
         plan, staffing = _plan(config, roster, datasets, _cluster(config, stack))
         assert plan.train_data
-        identity = _identity(plan, datasets)
+        config, identity = plan.config, _identity(plan, datasets)
         folder.check(identity)
         if not dry_run:
             stack.enter_context(folder.locked())
@@ -77,7 +80,10 @@ def _datasets(config: Config, rewards: RewardPool, roster: Roster, names: tuple[
     splits, datasets = {"train": "train", "val": "validation"}, {}
     for name in names:
         if sources := getattr(config.data, name):
-            datasets[name] = load_tasks(sources, config.data, need_answers=rewards.needs_answers, split=splits[name])
+            whole = "train" in names and config.algorithm.is_supervised
+            datasets[name] = load_tasks(
+                sources, config.data, need_answers=rewards.needs_answers, split=splits[name], conversations=whole
+            )
             rewards.check_sources(datasets[name].sources, f"data.{name}")
     roster.check({name: origin for dataset in datasets.values() for name, origin in dataset.agents.items()})
     return datasets
@@ -93,14 +99,42 @@ def _plan(
     placement = choose_placement(config.model.device, config.model.dtype, cluster.accelerator() if cluster else None)
     spec = read_spec(config.model.path, config.model.processor_args)
     template = Template(spec, config, roster.loaded)
-    fitted = {name: fit(rows, template, roster.tools_for, any_media=rows.has_media) for name, rows in datasets.items()}
+    learns, has_media = "train" in datasets, any(rows.has_media for rows in datasets.values())
+    methods, algorithm = choose_methods(config), config.algorithm
+    if learns and algorithm.is_supervised:
+        fitted = {name: fit_conversations(rows, template, roster.tools_for) for name, rows in datasets.items()}
+    else:
+        fitted = {
+            name: fit(rows, template, roster.tools_for, any_media=rows.has_media) for name, rows in datasets.items()
+        }
+    if learns:
+        config = _in_steps(config, fitted["train"])
     plan = Plan(
         config, spec, placement, template, fitted.get("train"), fitted.get("val"), roster.default, roster.tools_for
     )
     check_cache(config.rollout, spec, placement.dtype, plan.longest)
-    serving = Serving(plan, has_media=any(rows.has_media for rows in datasets.values()))
+    companion = functools.partial(read_companion, policy=spec, longest=plan.longest, has_media=has_media)
+    if learns and algorithm.needs_critic:
+        plan = dataclasses.replace(plan, critic=companion("critic.path", config.critic.path))
+    if learns and algorithm.teacher:
+        plan = dataclasses.replace(plan, teacher=companion("algorithm.teacher", algorithm.teacher))
+    serving = Serving(plan, has_media=has_media)
     plan = dataclasses.replace(plan, servers=serving.description, warnings=tuple(serving.warnings))
-    return plan, Staffing(plan, serving, cluster, {source for rows in datasets.values() for source in rows.sources})
+    sources = {source for rows in datasets.values() for source in rows.sources}
+    return plan, Staffing(plan, serving, cluster, sources, methods)
+
+
+def _in_steps(config: Config, data: Fitted) -> Config:
+    """With `train.epochs` turned into the steps that they are."""
+    train = config.train
+    if not train.epochs:
+        return config
+    if not (steps := int(train.epochs * len(data) / train.prompts_per_step + 1e-9)):
+        raise InputError(
+            f"train.epochs={train.epochs:g} over {len(data):,} prompts does not fill one step of "
+            f"{train.prompts_per_step:,}. Raise it, or lower train.prompts_per_step."
+        )
+    return config.model_copy(update={"train": train.model_copy(update={"steps": steps, "epochs": None})})
 
 
 def _identity(plan: Plan, datasets: dict[str, Dataset]) -> Identity:
@@ -112,6 +146,10 @@ def _identity(plan: Plan, datasets: dict[str, Dataset]) -> Identity:
     for name in ("train", "val"):
         fingerprint = datasets[name].fingerprint if name in datasets else ""
         entries[f"data.{name}"] = (", ".join(getattr(data, name)) or "not set", fingerprint)
+    lora = plan.config.lora
+    adapters = f"rank {lora.rank}, alpha {lora.alpha:g}, on {' '.join(sorted(lora.modules))}" if lora.rank else ""
+    entries["lora"] = (adapters or "not set", adapters)
+    entries["the critic"] = (plan.critic.path, plan.critic.fingerprint()) if plan.critic else ("not set", "")
     kept = str(len(plan.train_data or ()))
     entries["the number of prompts that data.overlong keeps"] = (kept, kept)
     return {key: {"value": value, "fingerprint": fingerprint} for key, (value, fingerprint) in entries.items()}
@@ -148,23 +186,23 @@ async def _train(
 def _trainer(
     plan: Plan, staffing: Staffing, crew: Crew, roster: Roster, folder: RunFolder, progress: Progress, console: Console
 ) -> Trainer:
-    config, actor, serving = plan.config, crew.actor, staffing.serving
-    assert plan.train_data and actor and crew.transport
-    advantage, neutral = ADVANTAGES[config.algorithm.advantage], staffing.objective.needs_neutral_episodes
+    config, actor, serving = plan.config, crew.learners["actor"], staffing.serving
+    assert plan.train_data
+    publisher: Publisher | NoPublisher = NoPublisher()
+    if crew.sampler and crew.transport:
+        check = _check(plan, actor)
+        publisher = Publisher(
+            actor, crew.sampler, crew.transport, check, serving.has_servers, takes_turns=serving.takes_turns
+        )
     return Trainer(
         config=config,
         train_data=plan.train_data,
         val_data=plan.val_data,
-        rollouts=_rollouts(plan, crew, roster, console),
-        updater=Updater(actor, crew.reference, advantage, config.train.updates_per_step, neutral),
-        publisher=Publisher(
-            actor,
-            crew.sampler,
-            crew.transport,
-            _check(plan, actor),
-            serving.has_servers,
-            takes_turns=serving.takes_turns,
-        ),
+        rollouts=_rollouts(plan, crew, roster, console)
+        if crew.sampler
+        else Demonstrations(plan.template, plan.tools_for),
+        updater=Updater(config, staffing.credit, staffing.objective, **crew.learners),
+        publisher=publisher,
         folder=folder,
         console=console,
         progress=progress,
@@ -193,5 +231,6 @@ def _check(plan: Plan, learner: Learner) -> Check:
 
 
 def _rollouts(plan: Plan, crew: Crew, roster: Roster, console: Console) -> Rollouts:
+    assert crew.sampler
     stage = Stage(plan.config.agent, plan.template, roster.toolbox, crew.sampler, console.warn_once)
     return Rollouts(plan.config, roster, stage, crew.score, plan.spec.stop_tokens, console)

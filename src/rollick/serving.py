@@ -34,8 +34,9 @@ class Serving:
         ranks = train.ranks if learns else 0
         kept = 0
         if learns and device != "cpu" and not train.offload:
-            kept = learner_bytes(config, plan.spec.count_parameters(), plan.placement.dtype.itemsize)[0]
+            kept = learner_bytes(config, plan.sizes, plan.placement.dtype.itemsize)[0]
         layout = None
+        places: list[list[int]] = []
         if self.has_servers:
             if has_media:
                 raise InputError(
@@ -49,7 +50,7 @@ class Serving:
             python = rollout.python or (_executable(plan) if own_python["sampler"] else sys.executable)
             layout = lay_out(config, engine, plan.spec, plan.placement, plan.longest, python, Beside(ranks, kept))
             places = layout.gpus
-        else:
+        elif not plan.is_supervised:
             if len(rollout.gpus) > (device != "cpu"):
                 raise InputError("rollout.gpus: the built-in sampler takes one GPU, and none in a run on the CPU.")
             is_apart = on_ray or self.learner_is_apart or own_python["sampler"] or rollout.gpus

@@ -4,22 +4,25 @@ import asyncio
 import functools
 import pkgutil
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.credit import OWN_ADVANTAGE_GETS, Credit
+from rollick.algorithms.objective import OWN_LOSS_GETS, Objective, ValueObjective
 from rollick.config.runtime import RuntimeConfig
 from rollick.config.schema import Config
 from rollick.devices import keep_freed_memory
-from rollick.errors import InputError
+from rollick.errors import InputError, RunError
 from rollick.interfaces import Learner, Process, Runtime, Sampler, Seat, Transport
 from rollick.learners.group import LearnerGroup, Ranks
 from rollick.learners.ranks import Job
 from rollick.learners.torch.learner import TorchLearner
 from rollick.model.network import Network
+from rollick.model.spec import ModelSpec
 from rollick.report.console import Console
 from rollick.report.plan import Plan
 from rollick.rewards import RewardPool
@@ -32,6 +35,7 @@ from rollick.samplers.builtin.sampler import BuiltinSampler
 from rollick.serving import Serving
 from rollick.transports.remote import RemoteTransport
 from rollick.types import Episode, Score
+from rollick.usercode.calling import OwnFunction
 
 # Each backend's check, for the driver, and its class, for the ranks.
 _BACKENDS = {
@@ -43,10 +47,10 @@ Scorer = Callable[[Episode], Awaitable[Score]]
 
 @dataclass(frozen=True)
 class Crew:
-    sampler: Sampler
+    sampler: Sampler | None
     score: Scorer
-    actor: Learner | None = None
-    reference: Learner | None = None
+    learners: Mapping[str, Learner] = field(default_factory=dict)
+    """`actor` and, where the algorithm has them, `reference`, `critic` and `teacher`."""
     transport: Transport | None = None
     ranks: Sequence[Process] = ()
 
@@ -54,26 +58,25 @@ class Crew:
 class Staffing:
     """Making one checks that the layout can work."""
 
-    def __init__(self, plan: Plan, serving: Serving, cluster: Cluster | None, sources: set[str | None]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        serving: Serving,
+        cluster: Cluster | None,
+        sources: set[str | None],
+        methods: tuple[Credit, Objective],
+    ) -> None:
         self._plan, self.serving, self._cluster, self._sources = plan, serving, cluster, sources
         config, self._device = plan.config, plan.placement.device.type
-        self.objective = Objective(config.algorithm, config.rollout.max_new_tokens)
-        self._job = functools.partial(
-            Job,
-            plan.spec,
-            plan.placement,
-            config.train,
-            self.objective,
-            config.rollout.temperature,
-            not plan.why_padded,
-        )
+        self.credit, self.objective = methods
+        self._jobs = _jobs(plan, self.objective)
         ranks = range(config.train.ranks if serving.learner_is_apart else 0)
         self._seats = [Seat("learner", () if self._device == "cpu" else (rank,)) for rank in ranks] + serving.seats
         if self._seats and self._device == "mps":
             raise InputError("An Apple GPU serves one process only. Set model.device=cpu, or use one rank without Ray.")
-        if ranks:
-            pkgutil.resolve_name(_BACKENDS[config.train.backend][0])(self._job())
-        if cluster or interpreter(config.runtime, "reward") != [sys.executable]:
+        for job in self._jobs.values() if ranks else ():
+            pkgutil.resolve_name(_BACKENDS[config.train.backend][0])(job)
+        if not plan.is_supervised and (cluster or interpreter(config.runtime, "reward") != [sys.executable]):
             self._seats.append(Seat("reward"))
         if cluster:
             cluster.check(self._seats, self._device)
@@ -119,20 +122,20 @@ class Staffing:
             loading = remote.start(plan.spec, plan.placement, not plan.why_padded, config.rollout, serving.taken)
             await asyncio.gather(loading, *(p.call("host", "load", self._kind) for p in processes["learner"]))
         if not plan.train_data:
-            own = sampler or await runtime.start(lambda: BuiltinSampler(_network(plan, False), config.rollout))
-            return Crew(own, score)
+            network = functools.partial(_network, replace(self._jobs["actor"], trainable=False, lora=None))
+            return Crew(sampler or await runtime.start(lambda: BuiltinSampler(network(), config.rollout)), score)
         if processes["learner"]:
-            assert sampler
             ranks = Ranks(processes["learner"])
             return Crew(sampler, score, *await self._start_ranks(runtime, ranks, folder), ranks.processes)
-        learner = functools.partial(
-            TorchLearner, config=config.train, objective=self.objective, temperature=config.rollout.temperature
-        )
-        network = _network(plan, True)
-        actor = await runtime.start(lambda: learner(network))
-        reference = await runtime.start(lambda: learner(_network(plan, False))) if config.algorithm.kl_coef else None
-        sampler = sampler or await runtime.start(lambda: BuiltinSampler(network, config.rollout))
-        return Crew(sampler, score, actor, reference, await runtime.start(serving.transport(folder / ".weights")))
+        networks = {name: _network(job) for name, job in self._jobs.items()}
+        learners: dict[str, Learner] = {}
+        for name, job in self._jobs.items():
+            make = functools.partial(TorchLearner, networks[name], job.config, job.objective, job.temperature)
+            learners[name] = await runtime.start(make)
+        if plan.is_supervised:
+            return Crew(None, score, learners)
+        sampler = sampler or await runtime.start(lambda: BuiltinSampler(networks["actor"], config.rollout))
+        return Crew(sampler, score, learners, await runtime.start(serving.transport(folder / ".weights")))
 
     @property
     def _kind(self) -> str:
@@ -140,18 +143,56 @@ class Staffing:
 
     async def _start_ranks(
         self, runtime: Runtime, ranks: Ranks, folder: Path
-    ) -> tuple[Learner, Learner | None, Transport]:
+    ) -> tuple[Mapping[str, Learner], Transport | None]:
         config = self._plan.config
         await ranks.call("host", "load", self._kind)  # So that a missing package is named before anyone waits.
         await ranks.meet(self._device, config.runtime.timeout)
-        await (actor := LearnerGroup(ranks, "actor")).start(self._kind, self._job())
-        reference = LearnerGroup(ranks, "reference") if config.algorithm.kl_coef else None
-        if reference:
-            await reference.start(self._kind, self._job(trainable=False))
+        learners = {name: LearnerGroup(ranks, name) for name in self._jobs}
+        for name, job in self._jobs.items():
+            await learners[name].start(self._kind, job)
+        if self._plan.is_supervised:
+            return learners, None
         transport = await runtime.start(lambda: RemoteTransport(ranks.processes, ranks.together))
         make = self.serving.transport(folder / ".weights", ranks.processes[0].address if self._cluster else None)
         await transport.start("actor", make, self.serving.has_servers)
-        return actor, reference, transport
+        return learners, transport
+
+
+def choose_methods(config: Config) -> tuple[Credit, Objective]:
+    """Loads and checks the user's own advantage and loss."""
+    algorithm = config.algorithm
+
+    def own(what: str, offered: Sequence[str]) -> OwnFunction | None:
+        name = getattr(algorithm, what)
+        return OwnFunction(name, what, offered, getattr(algorithm, f"{what}_args")) if ":" in name else None
+
+    objective = Objective(algorithm, config.rollout.max_new_tokens, own("loss", OWN_LOSS_GETS))
+    try:
+        objective.try_own()
+    except RunError as error:
+        raise InputError(str(error)) from None
+    return Credit(algorithm, own("advantage", OWN_ADVANTAGE_GETS)), objective
+
+
+def _jobs(plan: Plan, objective: Objective) -> dict[str, Job]:
+    config = plan.config
+
+    def job(spec: ModelSpec, **differences: Any) -> Job:
+        packed = not spec.why_padded(plan.longest)
+        return replace(
+            Job(spec, plan.placement, config.train, objective, config.rollout.temperature, packed), **differences
+        )
+
+    jobs = {"actor": job(plan.spec, lora=config.lora if config.lora.rank else None)}
+    if config.algorithm.needs_reference and not config.lora.rank:
+        jobs["reference"] = job(plan.spec, trainable=False)
+    if plan.critic:
+        train, values = (
+            config.train.model_copy(update={"lr": config.critic.lr}),
+            ValueObjective(objective, config.critic.clip),
+        )
+        jobs["critic"] = job(plan.critic, config=train, objective=values, value_head=True)
+    return jobs | ({"teacher": job(plan.teacher, trainable=False)} if plan.teacher else {})
 
 
 def driver_rewards(config: Config) -> RewardPool:
@@ -174,7 +215,9 @@ async def _require_shared(folder: Path, processes: list[Process]) -> None:
             raise InputError(f"The node at {process.address} cannot see {folder}. Put run_dir on a shared disk.")
 
 
-def _network(plan: Plan, trainable: bool) -> Network:
-    if plan.placement.device.type == "cpu":
+def _network(job: Job) -> Network:
+    if job.placement.device.type == "cpu":
         keep_freed_memory()
-    return Network(plan.spec, plan.placement, packed=not plan.why_padded, trainable=trainable)
+    return Network(
+        job.spec, job.placement, packed=job.packed, trainable=job.trainable, value_head=job.value_head, lora=job.lora
+    )

@@ -131,6 +131,8 @@ class Episode:
     """Of turns and tool calls, by the name of their metric."""
     error: str | None = None
     """Why the agent failed. Such an episode is neither scored nor trained on."""
+    baseline: float | None = None
+    """For ReMax: the reward of the greedy reply to the same prompt."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -170,6 +172,14 @@ class Targets:
     reference_logprob: Floats | None = None
     lag: Ints | None = None
     """How many versions behind the step's own the weights that sampled it were. None if the run allows no lag."""
+    turn: Ints | None = None
+    """The place of its row among those of its episode."""
+    teacher_logprob: Floats | None = None
+    old_value: Floats | None = None
+    """The critic's, from before the step's first update."""
+    returns: Floats | None = None
+    episode_log_ratio: Floats | None = None
+    """The mean over its episode of the log-probability now minus the old one. Only where an episode has several rows."""
 
 
 @dataclass(frozen=True)

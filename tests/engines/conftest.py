@@ -9,7 +9,7 @@ import torch
 
 from rollick import build
 from rollick.agents.roster import Roster
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.objective import Objective
 from rollick.data import load_tasks
 from rollick.learners.torch.learner import TorchLearner
 from rollick.loop.publishing import Publisher

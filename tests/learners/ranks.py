@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.objective import Objective
 from rollick.config.schema import AlgorithmConfig, TrainConfig
 from rollick.devices import Placement
 from rollick.interfaces import Seat

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.objective import Objective
 from rollick.config.schema import AlgorithmConfig, TrainConfig
 from rollick.learners.torch.learner import TorchLearner
 from rollick.model import attention

@@ -1,16 +1,17 @@
-"""Advantages: how much better an episode did than the others of its group."""
+"""Advantages: how much better than expected an episode, or each of its tokens, did."""
 
-import math
+import itertools
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from rollick.types import Episode
+import numpy as np
+from numpy.typing import NDArray
 
-Advantage = Callable[[Sequence[float]], list[float]]
+Numbers = NDArray[np.float64]
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
+    """Liu et al. 2025, Dr. GRPO."""
     # statistics.mean is exact, so equal rewards give exactly 0 and no rounding error is scaled up later.
     mean = statistics.mean(rewards)
     return [reward - mean for reward in rewards]
@@ -22,15 +23,45 @@ def grpo(rewards: Sequence[float]) -> list[float]:
     return [difference / (deviation + 1e-6) for difference in centred(rewards)]
 
 
-ADVANTAGES: dict[str, Advantage] = {"grpo": grpo}
+def rloo(rewards: Sequence[float]) -> list[float]:
+    """Ahmadian et al. 2024: each reward minus the mean of the others."""
+    return [difference * len(rewards) / max(len(rewards) - 1, 1) for difference in centred(rewards)]
 
 
-def assign(episodes: Sequence[Episode], advantage: Advantage) -> None:
-    """Set each episode's advantage. One that has no score gets none, and is no part of its group."""
-    groups: dict[int, list[tuple[Episode, float]]] = defaultdict(list)
-    for episode in episodes:
-        if episode.score.value is not None and math.isfinite(episode.score.value):
-            groups[episode.group].append((episode, episode.score.value))
-    for group in groups.values():
-        for (episode, _), value in zip(group, advantage([reward for _, reward in group]), strict=True):
-            episode.advantage = value
+BY_GROUP: dict[str, Callable[[Sequence[float]], list[float]]] = {
+    "grpo": grpo,
+    "dr_grpo": centred,
+    "rloo": rloo,
+    "reinforce_pp_baseline": centred,
+}
+
+
+def discounted(rewards: Numbers, gamma: float) -> Numbers:
+    """Each token's reward plus the later ones. Whitened, this is REINFORCE++ (Hu 2025)."""
+    if gamma == 1:
+        return rewards[::-1].cumsum()[::-1]
+    return np.array([*itertools.accumulate(rewards[::-1].tolist(), lambda later, own: own + gamma * later)])[::-1]
+
+
+def remax(rewards: Numbers, greedy_reward: float) -> Numbers:
+    """Li et al. 2023: the baseline is what the greedy reply to the same prompt earns."""
+    return discounted(rewards, 1) - greedy_reward
+
+
+def gae(rewards: Numbers, values: Numbers, gamma: float, lam: float) -> Numbers:
+    """Schulman et al. 2015, equation 16. Nothing follows the last token."""
+    return discounted(rewards + gamma * np.append(values, 0)[1:] - values, gamma * lam)
+
+
+def distill(logprobs: Numbers, teacher_logprobs: Numbers) -> Numbers:
+    """Agarwal et al. 2023: its policy gradient lowers KL(student, teacher) at each token that the student reaches."""
+    return teacher_logprobs - logprobs
+
+
+def whitened(episodes: Sequence[Numbers]) -> list[Numbers]:
+    """With mean 0 and variance 1 over all their tokens. If all are the same, they are exactly 0."""
+    tokens = np.concatenate([np.empty(0), *episodes])
+    if not len(tokens) or tokens.min() == tokens.max():
+        return [np.zeros_like(each) for each in episodes]
+    mean, deviation = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
+    return [(each - mean) / deviation for each in episodes]

@@ -1,75 +1,67 @@
-"""The loss of each token, and how tokens add up to the loss of an optimizer step."""
+"""The loss of each token. A log-ratio is a log-probability now, minus that before the step or under the reference."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from rollick.config.schema import AlgorithmConfig
-from rollick.devices import to_device
-from rollick.types import Batch, Floats
 
 # exp(20) and its square are far inside float32's range, so a token that has moved a long way stays finite.
 _LARGEST_LOG_RATIO = 20.0
 
 
 def clip(log_ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Schulman et al. 2017, PPO, equation 7. Also says which tokens were clipped."""
-    ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+    """Schulman et al. 2017, PPO, equation 7. Like the others that clip, it also says which tokens were clipped."""
+    ratio = _ratio(log_ratio)
     plain, clipped = -advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high)
     return torch.where(clipped > plain, clipped, plain), clipped > plain
 
 
+def dual_clip(loss: Tensor, advantage: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+    """Ye et al. 2020, equation 5: a ceiling on the loss of `clip`, where the advantage is negative."""
+    over = (advantage < 0) & (loss > -advantage * bound)
+    return torch.where(over, -advantage * bound, loss), over
+
+
+def gspo(
+    logprob: Tensor, episode_log_ratio: Tensor, advantage: Tensor, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """Zheng et al. 2025, equations 13 and 14: every token has its episode's mean ratio, and its own gradient."""
+    return clip(episode_log_ratio.detach() + (logprob - logprob.detach()), advantage, low, high)
+
+
+def cispo(logprob: Tensor, log_ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """MiniMax 2025, M1, equations 4 and 5: the ratio is clipped as a weight, so every token keeps a gradient."""
+    ratio = _ratio(log_ratio.detach())
+    weight = ratio.clamp(1 - low, 1 + high)
+    return -weight * advantage * logprob, weight != ratio
+
+
+def sapo(log_ratio: Tensor, advantage: Tensor, tau_positive: float, tau_negative: float) -> Tensor:
+    """Gao et al. 2025, equations 5 and 6: a sigmoid in place of the clip."""
+    tau = torch.where(advantage > 0, tau_positive, tau_negative)
+    return -advantage * 4 / tau * torch.sigmoid(tau * (_ratio(log_ratio) - 1))
+
+
+def clipped_value(value: Tensor, old: Tensor, returns: Tensor, bound: float) -> tuple[Tensor, Tensor]:
+    """Half the squared error, of the value or of the value held within `bound` of the old one, whichever is worse."""
+    plain, clipped = (value - returns) ** 2, (value.clamp(old - bound, old + bound) - returns) ** 2
+    return torch.where(clipped > plain, clipped, plain) / 2, clipped > plain
+
+
 def truncated_importance(log_ratio: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    """Yao et al. 2025: min(ratio, cap), with no gradient of its own. Also says which tokens were truncated."""
+    """Yao et al. 2025: min(ratio, cap), with no gradient of its own."""
     ratio = log_ratio.detach().exp()
     return ratio.clamp(max=cap), ratio > cap
 
 
-def kl_k3(logprob: Tensor, reference_logprob: Tensor) -> Tensor:
-    """An estimate of KL(policy, reference) that is never negative: DeepSeekMath, equation 4."""
-    log_ratio = (reference_logprob - logprob).clamp(max=_LARGEST_LOG_RATIO)
-    return log_ratio.expm1() - log_ratio
+def _k3(log_ratio: Tensor) -> Tensor:
+    inverse = (-log_ratio).clamp(max=_LARGEST_LOG_RATIO)
+    return inverse.expm1() - inverse
 
 
-@dataclass(frozen=True)
-class Objective:
-    config: AlgorithmConfig
-    max_new_tokens: int
+KL: dict[str, Callable[[Tensor], Tensor]] = {"k1": lambda gap: gap, "k2": lambda gap: gap**2 / 2, "k3": _k3}
+"""Schulman 2020, Approximating KL Divergence: estimates of KL(policy, reference), from a token's log-ratio."""
 
-    @property
-    def needs_neutral_episodes(self) -> bool:
-        """Whether an episode with an advantage of 0 can affect the gradient."""
-        return bool(self.config.kl_coef or self.config.entropy_coef)
 
-    def weights(self, batch: Batch) -> Floats:
-        """Each target's share of the loss. It rests on the whole step's totals, so no split can change it."""
-        totals, lengths = batch.totals, batch.targets.episode_tokens
-        denominators = {
-            "token": np.full_like(lengths, totals.tokens),
-            "sequence": totals.episodes * lengths,
-            "constant": np.full_like(lengths, totals.episodes * self.max_new_tokens),
-        }
-        return (1 / denominators[self.config.normalize]).astype(np.float32)
-
-    def __call__(self, batch: Batch, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """This part's share of the step's loss, and per-token figures to report."""
-        config, targets, device = self.config, batch.targets, logprob.device
-        old = logprob.detach() if targets.old_logprob is None else to_device(targets.old_logprob, device)
-        loss, clipped = clip(logprob - old, to_device(targets.advantage, device), config.clip_low, config.clip_high)
-        gap = old - to_device(targets.sampler_logprob, device)
-        figures = {"entropy": entropy.detach(), "clip_fraction": clipped.float(), "mismatch/mean": gap.abs()}
-        if targets.lag is not None:
-            # At equal weights the gap is rounding or a fault, to report. At older ones it is learning, to correct for.
-            stale = to_device(targets.lag, device) > 0
-            weight, truncated = truncated_importance(gap.where(stale, 0), config.importance_cap)
-            loss = loss * weight
-            figures |= {"mismatch/mean": gap.abs().where(~stale, 0), "lag/truncated": truncated.float()}
-        if config.kl_coef:
-            assert targets.reference_logprob is not None
-            kl = kl_k3(logprob, to_device(targets.reference_logprob, device))
-            loss, figures["kl"] = loss + config.kl_coef * kl, kl.detach()
-        if config.entropy_coef:
-            loss = loss - config.entropy_coef * entropy
-        return (loss * to_device(self.weights(batch), device)).sum(), figures
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()

@@ -125,6 +125,11 @@ class AlgorithmConfig(Section):
     def is_supervised(self) -> bool:
         return self.loss == "sft"
 
+    @property
+    def imitates(self) -> bool:
+        """Whether it learns from data or a teacher, and so needs no reward."""
+        return self.is_supervised or self.advantage == "distill"
+
 
 class CriticConfig(Section):
     path: str | None = Field(None, min_length=1)

@@ -215,7 +215,7 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
     match key:
         case "rollout.python" if "/" in value:
             return absolute(value)
-        case "run_dir":
+        case "run_dir" | "tools.config":
             return absolute(value)
         case "data.train" | "data.val" if not value.startswith("hf:"):
             return absolute(value)
@@ -226,6 +226,8 @@ def _anchor(key: str, value: Any, folder: Path) -> Any:
         case _ if key in _FUNCTIONS and ":" in value:
             file, _, name = value.rpartition(":")
             return f"{absolute(file)}:{name}"
+        case "tools.functions":
+            return absolute(value)
     return value
 
 

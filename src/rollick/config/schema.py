@@ -166,6 +166,16 @@ class Config(Section):
     transport: TransportConfig = TransportConfig()
     runtime: RuntimeConfig = RuntimeConfig()
 
+    @model_validator(mode="after")
+    def _imitation_needs_no_reward(self) -> Self:
+        if self.algorithm.imitates and "function" not in self.reward.model_fields_set:
+            vars(self)["reward"] = self.reward.model_copy(update={"function": "none"})
+        return self
+
+    @property
+    def has_reward(self) -> bool:
+        return self.reward.function != "none"
+
     def check_for_training(self) -> str:
         """Refuse settings that only `rollick eval` can do without, and return the run's folder."""
         if not (self.data.train and self.run_dir):
@@ -182,6 +192,8 @@ class Config(Section):
         elif rollout.samples < 2 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.max_refills):
             who = "Dynamic sampling" if algorithm.max_refills else f"algorithm.advantage={algorithm.advantage}"
             raise InputError(f"{who} compares a prompt's replies with each other. Set rollout.samples to 2 or more.")
+        if not (self.has_reward or algorithm.imitates):
+            raise InputError("reward.function=none leaves nothing to learn from. Give a reward, or a teacher.")
         if not algorithm.needs_critic:
             self._refuse_changes(["critic"], "only algorithm.advantage=gae has a critic")
         if self.lora.rank and self.train.backend != "torch":
@@ -194,7 +206,7 @@ class Config(Section):
 
     def _refuse_changes(self, keys: Sequence[str], why: str) -> None:
         """A key may be a whole section."""
-        defaults = Config(model=self.model)
+        defaults = Config(model=self.model, algorithm=self.algorithm)
         for key in keys:
             given, default = map(attrgetter(key), (self, defaults))
             if given != default:

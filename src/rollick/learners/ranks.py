@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.objective import Judge
 from rollick.config.lora import LoraConfig
 from rollick.config.train import TrainConfig
 from rollick.devices import Placement
@@ -26,7 +26,7 @@ class Job:
     spec: ModelSpec
     placement: Placement
     config: TrainConfig
-    objective: Objective
+    objective: Judge
     temperature: float
     packed: bool
     trainable: bool = True

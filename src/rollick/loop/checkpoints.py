@@ -3,7 +3,7 @@
 import itertools
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -61,10 +61,11 @@ class Checkpoints:
             fallback = f"go on from step {steps[-2]}" if len(steps) > 1 else "start again"
             raise InputError(f"{folder} is damaged: {error}. Restore it, or move it away to {fallback}.") from None
 
-    async def save(self, progress: Progress, actor: Learner) -> None:
+    async def save(self, progress: Progress, learners: Mapping[str, Learner]) -> None:
         with atomic.replacing(self._folder(progress.step)) as folder:
-            (folder / "actor").mkdir(parents=True)
-            await actor.save(folder / "actor")
+            for name, learner in learners.items():
+                (folder / name).mkdir(parents=True)
+                await learner.save(folder / name)
             files = {str(path.relative_to(folder)): _describe(path) for path in folder.rglob("*") if path.is_file()}
             state = {name: value for name, value in asdict(progress).items() if value != ()}
             (folder / _MANIFEST).write_text(record_text(**state, files=dict(sorted(files.items()))))
@@ -73,8 +74,9 @@ class Checkpoints:
         for step in self.steps()[:-keep] if keep else []:
             atomic.remove(self._folder(step))
 
-    async def load(self, progress: Progress, actor: Learner) -> None:
-        await actor.load(self._folder(progress.step) / "actor")
+    async def load(self, progress: Progress, learners: Mapping[str, Learner]) -> None:
+        for name, learner in learners.items():
+            await learner.load(self._folder(progress.step) / name)
 
     def _folder(self, step: int) -> Path:
         return self.root / f"step_{step}"

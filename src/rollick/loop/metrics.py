@@ -1,13 +1,16 @@
 """The figures in a line of metrics.jsonl. docs/runs.md defines each."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rollick.types import Episode, Metrics
+from rollick.config.schema import Config
+from rollick.types import Batch, Episode, Metrics
 
 _COUNTS = ("tokens/trained", "tokens/computed", "updates/done", "updates/skipped")
 
@@ -15,21 +18,57 @@ _COUNTS = ("tokens/trained", "tokens/computed", "updates/done", "updates/skipped
 def training_metrics(episodes: Sequence[Episode], updates: Sequence[Metrics]) -> Metrics:
     scores = rewards(episodes)
     groups = {episode.group for episode in episodes}
+    greedy = [episode.baseline for episode in episodes if episode.baseline is not None]
     metrics = {
         "reward/mean": mean(scores),
         "reward/std": statistics.pstdev(scores) if scores else math.nan,
         "reward/failed": sum(episode.score.error is not None for episode in episodes),
         "reward/abstained": sum(not (e.error or e.score.error) and e.score.value is None for e in episodes),
         **extras(episodes, "reward/extra/"),
+        **({"reward/greedy": mean(greedy)} if greedy else {}),
         **shape(episodes, ""),
         "groups/no_signal": 1 - len({episode.group for episode in episodes if episode.advantage}) / len(groups),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         **{name: sum(update.get(name, 0) for update in updates) for name in _COUNTS},
         "grad_norm": mean(update["grad_norm"] for update in updates) if updates else 0.0,
-        "mismatch/max": max((update["mismatch/max"] for update in updates), default=0.0),
+        "mismatch/max": max((update.get("mismatch/max", 0) for update in updates), default=0.0),
     }
     means = dict.fromkeys(name for update in updates for name in update if name not in metrics)
     return metrics | {name: mean(update[name] for update in updates if name in update) for name in means}
+
+
+def applicable(metrics: Metrics, config: Config) -> Metrics:
+    """Without those of a reward, or of sampling, that the run does not have."""
+    absent = [] if config.has_reward else [r"reward/|groups/|val/(.+/)?reward$|val/failed"]
+    absent += [r"advantage/|mismatch/|tokens/sampled|time/publish"] if config.algorithm.is_supervised else []
+    return {name: value for name, value in metrics.items() if not any(re.match(each, name) for each in absent)}
+
+
+def credit_metrics(found: Mapping[str, Sequence[NDArray[np.float64]]]) -> Metrics:
+    """Of each episode's per-token figures, as `Credit.by_token` names them."""
+    metrics: Metrics = {}
+    for name, episodes in found.items():
+        if not len(tokens := np.concatenate([np.empty(0), *episodes])):
+            continue
+        if name == "reward":
+            metrics["reward/penalised"] = float(tokens.sum()) / len(episodes)
+        elif name == "reward_kl":
+            metrics[name] = float(tokens.mean())
+        else:
+            metrics |= {
+                f"{name.removesuffix('s')}/{how}": float(getattr(tokens, how)()) for how in ("mean", "min", "max")
+            }
+    return metrics
+
+
+def critic_metrics(updates: Sequence[Metrics], batches: Sequence[Batch]) -> Metrics:
+    if not updates:
+        return {}
+    returns, values = (np.concatenate([getattr(b.targets, name) for b in batches]) for name in ("returns", "old_value"))
+    names = ("loss", "grad_norm", "clip_fraction", "value")
+    explained = float(1 - (returns - values).var() / returns.var()) if returns.var() > 1e-12 else math.nan
+    means = {f"critic/{name}": mean(update[name] for update in updates) for name in names}
+    return means | {"critic/explained_variance": explained}
 
 
 def lag_metrics(episodes: Sequence[Episode], version: int) -> Metrics:

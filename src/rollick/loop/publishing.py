@@ -86,6 +86,16 @@ class Check:
         return reply, scores, float(np.mean(abs(scores - reply.logprobs)))
 
 
+class NoPublisher:
+    """For a run that samples nothing."""
+
+    seconds = mismatch = 0.0
+
+    async def sampler_turn(self, version: int) -> None: ...
+
+    async def learner_turn(self) -> None: ...
+
+
 @dataclass
 class Publisher:
     """Hands the learner's weights to the sampler between steps."""
@@ -105,6 +115,10 @@ class Publisher:
     _learner_free: asyncio.Lock = field(default_factory=asyncio.Lock)
     _learning: bool = False
     _turns: int = 0
+
+    @property
+    def mismatch(self) -> float:
+        return self.check.worst
 
     async def sampler_turn(self, version: int) -> None:
         if self._version != version:

@@ -24,6 +24,9 @@ class Rollouts:
     stop_tokens: frozenset[int]
     console: Console
     _has_scored: bool = False
+    # A step that spans two passes over the data may start a task twice.
+    _counted: tuple[str, int] | None = None
+    _attempts: Counter[str] = field(default_factory=Counter)
     flight: Flight = field(default_factory=Flight, init=False)
     """The training episodes that no step has taken yet. Whoever trains must stop it."""
 
@@ -33,7 +36,7 @@ class Rollouts:
         stops = frozenset() if rollout.ignore_eos else self.stop_tokens
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_k, rollout.top_p, stops)
         self.flight.check()
-        self.console.phase("sampling", count * rollout.samples, len(self.flight.ended()))
+        self.console.phase("sampling", count * (rollout.samples + self._has_baseline), len(self.flight.ended()))
         self._start(self.flight, "sampling", tasks, rollout.samples, sampling, step, step + rollout.max_lag)
         groups = await self.flight.take(step, count)
         episodes = _numbered(groups)
@@ -41,7 +44,11 @@ class Rollouts:
             # Failures tend to finish first, so these alone do not show that nothing works.
             self._has_scored = await self.flight.has_any(_went_well)
         self._report_trouble(episodes, step)
-        return list(groups), episodes
+        if self._has_baseline:
+            groups = {
+                at: [replace(e, baseline=group[-1].score.value) for e in group[:-1]] for at, group in groups.items()
+            }
+        return list(groups), _numbered(groups)
 
     async def for_validation(self, tasks: Sequence[Task], step: int) -> list[Episode]:
         val, flight = self.config.val, Flight()
@@ -65,12 +72,8 @@ class Rollouts:
         step: int,
         due: int,
     ) -> None:
-        attempts: Counter[str] = Counter()  # A step that spans two passes over the data may start a task twice.
-
-        async def attempt(opening: Opening) -> Episode:
+        async def attempt(opening: Opening, sampling: Sampling, repeat: int) -> Episode:
             task = opening.task
-            repeat = attempts[task.id]
-            attempts[task.id] += 1
             seed = derive_seed(self.config.seed, purpose == "validating", step, task.id, repeat)
             episode = await self.roster.run(self.stage, opening, replace(sampling, group=task.id), 0, repeat, seed)
             if not episode.error:
@@ -78,8 +81,20 @@ class Rollouts:
             self.console.advance(purpose)
             return episode
 
+        if self._counted != (purpose, step):
+            self._counted, self._attempts = (purpose, step), Counter()
         for place, opening in {place: self._opening(task) for place, task in tasks.items()}.items():
-            flight.start(place, due, [attempt(opening) for _ in range(samples)])
+            first = self._attempts[opening.task.id]
+            self._attempts[opening.task.id] += samples
+            attempts = [attempt(opening, sampling, first + repeat) for repeat in range(samples)]
+            if purpose == "sampling" and self._has_baseline:
+                attempts.append(attempt(opening, replace(sampling, temperature=0, top_k=0, top_p=1), -1))
+            flight.start(place, due, attempts)
+
+    @property
+    def _has_baseline(self) -> bool:
+        """Whether each group's last episode is a greedy one, of which only the reward is kept."""
+        return self.config.algorithm.advantage == "remax"
 
     def _opening(self, task: Task) -> Opening:
         with naming(task.origin):
@@ -100,7 +115,7 @@ class Rollouts:
             if not self._has_scored:
                 raise RunError(f"The reward failed on all {len(episodes)} replies. {example}")
             self.console.warn_once("reward", f"Replies on which the reward fails are counted and left out. {example}")
-        elif episodes and all(episode.score.value is None for episode in episodes):
+        elif self.config.has_reward and episodes and all(episode.score.value is None for episode in episodes):
             self.console.warn_once("none", f"The reward returned None for all {len(episodes)} replies. Does it return?")
         if cut := next((episode for episode in episodes if episode.prompt_cut), None):
             lost = "oldest turns" if self.config.data.overlong == "turns" else "beginning"

@@ -59,7 +59,7 @@ class RunFolder:
         before = _field(self._marker, "identity")
         has_trained = self.checkpoints.steps() or self.model.exists() or any(line["step"] for line in self._lines())
         for key, now in identity.items():
-            then = before.get(key, now)
+            then = before.get(key, {"value": "not set", "fingerprint": ""})
             if has_trained and then["fingerprint"] != now["fingerprint"]:
                 old, new = then["value"], now["value"]
                 change = f"was {old} and is now {new}" if old != new else f"({old}) has changed"
@@ -106,7 +106,7 @@ class RunFolder:
         for path in self.path.glob("episodes/*"):
             if (name := re.fullmatch(r"(train|val)_(\d+)\.jsonl", path.name)) and int(name[2]) > step:
                 path.unlink()
-        return any(line["step"] == step and "val/reward" in line for line in lines)
+        return any(line["step"] == step and "time/val" in line for line in lines)
 
     def record(self, kind: str, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
         write_episodes(self.path / "episodes" / f"{kind}_{step}.jsonl", episodes, step)

@@ -12,16 +12,16 @@ from rollick.chat.fitting import Fitted
 from rollick.config.schema import Config
 from rollick.errors import Diverged, RunError, Stopped, WorkerFailed
 from rollick.loop.checkpoints import Progress
+from rollick.loop.gathering import Source, gather
 from rollick.loop.interrupts import Interrupted, Interrupts
-from rollick.loop.metrics import lag_metrics, training_metrics
-from rollick.loop.publishing import Publisher
-from rollick.loop.rollouts import Rollouts
+from rollick.loop.metrics import applicable, lag_metrics, training_metrics
+from rollick.loop.publishing import NoPublisher, Publisher
 from rollick.loop.run_folder import RunFolder
-from rollick.loop.schedule import row_at
 from rollick.loop.update import Updater
 from rollick.loop.validation import validation_metrics
 from rollick.report.console import Console
-from rollick.types import Episode, Metrics, Task
+from rollick.report.verl_names import verl_metrics
+from rollick.types import Episode, Metrics
 
 _MOST_SKIPPED = 5
 
@@ -31,9 +31,9 @@ class Trainer:
     config: Config
     train_data: Fitted
     val_data: Fitted | None
-    rollouts: Rollouts
+    rollouts: Source
     updater: Updater
-    publisher: Publisher
+    publisher: Publisher | NoPublisher
     folder: RunFolder
     console: Console
     progress: Progress
@@ -48,7 +48,7 @@ class Trainer:
         train, actor = self.config.train, self.updater.actor
         await self.publisher.learner_turn()
         if self.progress.step:
-            await self.folder.checkpoints.load(self.progress, actor)
+            await self.folder.checkpoints.load(self.progress, self.updater.learners)
         with self._interrupts.listening(), self.console.live(self.progress.step, train.steps):
             try:
                 await self._train(validated)
@@ -102,31 +102,23 @@ class Trainer:
         start = f"resumes the run from step {saved[-1]}" if saved else "starts the run again"
         return Stopped(f"{error}\nNothing more was saved. The same command {start}.", self._interrupts.signal_number)
 
-    def _tasks_to_start(self) -> dict[int, Task]:
-        """As many are in flight as can be trained on before they are too old, or the run ends."""
-        config, data = self.config, self.train_data
-        steps = min(config.rollout.max_lag + 1, config.train.steps - self.progress.step)
-        places = self.progress.upcoming(steps * config.train.prompts_per_step)
-        seed = config.seed if config.data.shuffle else None
-        return {place: data[row_at(place, len(data), seed)] for place in places if place not in self.rollouts.flight}
-
     async def _step(self) -> None:
         await self._publish()
-        started = time.perf_counter()
-        version, lags = self.progress.step, self.config.rollout.max_lag > 0
-        work = self.rollouts.for_training(self._tasks_to_start(), version + 1)
-        places, episodes = await self._interrupts.unless_interrupted(work)
+        started, version = time.perf_counter(), self.progress.step
+        work = gather(self.config, self.train_data, self.rollouts, self.progress)
+        places, episodes, chosen, figures = await self._interrupts.unless_interrupted(work)
         sampled = time.perf_counter()
 
         self.console.phase("learning")
         await self.publisher.learner_turn()
         self._whole = False
-        updates = await self.updater.learn(episodes, version if lags else None)
+        learnt = await self.updater.learn(chosen, version)
         self.progress = self.progress.after(places)
 
-        metrics = training_metrics(episodes, updates) | (lag_metrics(episodes, version) if lags else {})
-        metrics["mismatch/max"] = max(metrics["mismatch/max"], self.publisher.check.worst)
-        metrics |= {"lr": self.config.train.lr, "epoch": self.progress.trained / len(self.train_data)}
+        metrics = training_metrics(episodes, learnt.updates) | figures | learnt.metrics
+        metrics |= lag_metrics(episodes, version) if self.config.rollout.max_lag else {}
+        metrics["mismatch/max"] = max(metrics["mismatch/max"], self.publisher.mismatch)
+        metrics["epoch"] = self.progress.trained / len(self.train_data)
         times = {"publish": self.publisher.seconds, "sample": sampled - started, "learn": time.perf_counter() - sampled}
         metrics |= {f"time/{name}": seconds for name, seconds in (times | {"step": sum(times.values())}).items()}
         self._record("train", metrics, episodes)
@@ -140,6 +132,12 @@ class Trainer:
         self._skipped = 0 if metrics["updates/done"] else self._skipped + metrics["updates/skipped"]
         if self._skipped >= _MOST_SKIPPED:
             raise Diverged(f"The gradient was not finite in {self._skipped} updates in a row.")
+        if metrics.get("groups/missing"):
+            self.console.warn_once(
+                "refills",
+                f"After {metrics['groups/refills']} refills, a step still lacked {metrics['groups/missing']} groups whose "
+                "rewards differ. Such steps learn from those they have. Raise algorithm.max_refills or rollout.samples.",
+            )
         if metrics.get("mismatch/mean", 0) > self.mismatch_limit:
             self.console.warn_once(
                 "mismatch",
@@ -153,7 +151,11 @@ class Trainer:
             started = time.perf_counter()
             work = self.rollouts.for_validation(list(self.val_data), self.progress.step)
             episodes = await self._interrupts.unless_interrupted(work)
-            self._record("val", validation_metrics(episodes) | {"time/val": time.perf_counter() - started}, episodes)
+            metrics = validation_metrics(episodes)
+            if self.config.algorithm.imitates:
+                await self.publisher.learner_turn()
+                metrics |= await self.updater.assess(episodes)
+            self._record("val", metrics | {"time/val": time.perf_counter() - started}, episodes)
 
     async def _save(self, prune: bool = True) -> None:
         checkpoints = self.folder.checkpoints
@@ -165,12 +167,16 @@ class Trainer:
                 raise
             except RunError:
                 pass  # A sampler that has failed is no reason to lose the weights.
-            await checkpoints.save(self.progress, self.updater.actor)
+            await checkpoints.save(self.progress, self.updater.learners)
         checkpoints.prune(self.config.train.keep_checkpoints if prune else None)
 
     def _due(self, every: int) -> bool:
         return self.progress.step == self.config.train.steps or (every > 0 and self.progress.step % every == 0)
 
     def _record(self, kind: str, metrics: Metrics, episodes: list[Episode]) -> None:
-        self.folder.record(kind, self.progress.step, metrics, episodes)
+        metrics = applicable(metrics, self.config)
+        aliases = (
+            verl_metrics(metrics, episodes, self.config, self.progress.step) if self.config.report.verl_names else {}
+        )
+        self.folder.record(kind, self.progress.step, metrics | aliases, episodes)
         self.console.show(self.progress.step, metrics)

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rollick.types import Batch, Episode, Ints, Layout, Media, Targets, TokenRow, Totals
+from rollick.types import Batch, Episode, Floats, Ints, Layout, Media, Targets, TokenRow, Totals
 
 
 def lay_out(rows: Sequence[Ints], media: Sequence[Sequence[Media]] = ()) -> Layout:
@@ -59,14 +60,14 @@ def pack(episodes: Sequence[Episode], keep_neutral: bool, version: int | None = 
     scored = [episode for episode in episodes if episode.advantage is not None]
     lengths = np.array([episode.sampled_tokens for episode in scored], np.int64)
     entries = [
-        (index, row, np.flatnonzero(row.sampled))
+        ((index, turn), row, np.flatnonzero(row.sampled))
         for index, episode in enumerate(scored)
-        for row in episode.rows
+        for turn, row in enumerate(episode.rows)
         if (episode.advantage or keep_neutral) and row.sampled.any()
     ]
     entries.sort(key=lambda entry: (media_keys(entry[1].media), row_order(entry[1].tokens)))
     counts = np.array([len(sampled) for _, _, sampled in entries], np.int64)
-    owners = np.array([index for index, _, _ in entries], np.int64)
+    owners, turns = np.array([place for place, _, _ in entries], np.int64).reshape(-1, 2).T
     episode = owners.repeat(counts)
     targets = Targets(
         row=np.arange(len(entries)).repeat(counts),
@@ -77,6 +78,7 @@ def pack(episodes: Sequence[Episode], keep_neutral: bool, version: int | None = 
         advantage=np.array([episode.advantage for episode in scored], np.float32)[episode],
         sampler_logprob=np.concatenate([np.empty(0, np.float32), *(row.logprobs[at] for _, row, at in entries)]),
         lag=None if version is None else version - _join([row.versions[at] for _, row, at in entries]),
+        turn=turns.repeat(counts),
     )
     # A row's last sampled token predicts nothing, so it is no input.
     media = tuple(_media_before(row, sampled[-1]) for _, row, sampled in entries)
@@ -84,6 +86,26 @@ def pack(episodes: Sequence[Episode], keep_neutral: bool, version: int | None = 
     layout = lay_out([row.tokens[: sampled[-1]] for _, row, sampled in entries], media)
     groups = np.array([scored[index].group for index in owners], np.int64)
     return Batch(layout, groups, targets, Totals(episodes=len(scored), tokens=int(lengths.sum())), media)
+
+
+def by_episode(batch: Batch, episodes: int) -> list[dict[str, NDArray[np.float64]]]:
+    """Each episode's part of the targets' real-valued columns, in the order of sampling."""
+    order, bounds = _in_time(batch), np.bincount(batch.targets.episode, minlength=episodes).cumsum()
+    columns = {name: each for name, each in vars(batch.targets).items() if each is not None and each.dtype.kind == "f"}
+    parts = {name: np.split(column[order].astype(float), bounds) for name, column in columns.items()}
+    return [{name: parts[name][episode] for name in parts} for episode in range(episodes)]
+
+
+def from_episodes(batch: Batch, parts: Sequence[NDArray[np.float64]]) -> Floats:
+    """The inverse of `by_episode`, for one column."""
+    column = np.empty(len(batch.targets.row), np.float32)
+    column[_in_time(batch)] = np.concatenate([np.empty(0), *parts])
+    return column
+
+
+def _in_time(batch: Batch) -> Ints:
+    assert batch.targets.turn is not None
+    return np.lexsort((batch.targets.position, batch.targets.turn, batch.targets.episode))
 
 
 def _media_before(row: TokenRow, end: int) -> tuple[Media, ...]:

@@ -1,5 +1,6 @@
 """Progress for people: a live bar on a terminal, and plain lines everywhere."""
 
+import math
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from rollick.types import Metrics
 
 _COLUMNS = {
     "reward/mean": "reward {:.3f}",
+    "teacher_kl": "teacher KL {:.3f}",
     "length/mean": "length {:.1f}",
     "lag/mean": "lag {:.1f}",
     "grad_norm": "grad norm {:.3g}",
@@ -95,19 +97,24 @@ class Console:
 
     def show(self, step: int, metrics: Metrics) -> None:
         where = f"step {step}/{self._steps}"
-        if "val/reward" in metrics:
+        if "time/val" in metrics or "val/reward" in metrics:
             self.note(f"{where}  {describe_validation(metrics)}", "bold")
             if step == self._first_step:  # It comes once, so it says nothing of the pace.
                 self._started = time.monotonic()
             return
         left = (time.monotonic() - self._started) / (step - self._first_step) * (self._steps - step)
         parts = [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+        if not metrics.keys() & {"reward/mean", "teacher_kl"}:
+            parts.insert(0, f"loss {metrics.get('loss', math.nan):.3f}")
         self._outlook = [parts[0], f"{timedelta(seconds=round(left))} left"]
-        parts += [f"{count} rewards {how}" for how in ("failed", "abstained") if (count := metrics[f"reward/{how}"])]
+        parts += [
+            f"{count} rewards {how}" for how in ("failed", "abstained") if (count := metrics.get(f"reward/{how}"))
+        ]
         if metrics["updates/skipped"]:
             parts.append("update skipped, as its gradient was not finite")
         elif not metrics["updates/done"]:
-            parts.append("no update, as no group has two different scores")
+            warming = "critic/loss" in metrics
+            parts.append("only the critic learnt" if warming else "no update, as no group has two different scores")
         self.note("  ".join([where, *parts, *([] if self._out.is_terminal else self._outlook[1:])]))
         self._bar.update(self._task, completed=step, where=where)
 
@@ -117,6 +124,12 @@ class Console:
 
 
 def describe_validation(metrics: Metrics) -> str:
+    names = {"val/loss": "loss", "val/teacher_kl": "teacher KL"}
+    parts = [f"{label} {metrics[name]:.3f}" for name, label in names.items() if name in metrics]
+    return "validation " + "  ".join([_describe_rewards(metrics), *parts] if "val/reward" in metrics else parts)
+
+
+def _describe_rewards(metrics: Metrics) -> str:
     names = (re.fullmatch(r"val/(?!.*/extra/)(.+)/reward", name) for name in metrics)
     sources = [f"{name[1]} {metrics[name[0]]:.3f}" for name in names if name]
     by_source = f" ({', '.join(sources)})" if len(sources) > 1 else ""
@@ -126,4 +139,4 @@ def describe_validation(metrics: Metrics) -> str:
     if samples == 1 and figures["pass@1"] in (0, metrics["val/reward"]):  # It would add nothing.
         figures = {}
     passing = "".join(f"  {name} {value:.3f}" for name, value in figures.items() if value is not None)
-    return f"validation reward {metrics['val/reward']:.3f}{by_source}{passing}{failed}"
+    return f"reward {metrics['val/reward']:.3f}{by_source}{passing}{failed}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollick.algorithms.losses import Objective
+from rollick.algorithms.objective import Judge
 from rollick.config.train import TrainConfig
 from rollick.devices import memory_advice, release_memory, repeatable, to_device
 from rollick.learners.files import write_model
@@ -28,7 +28,7 @@ class TorchLearner:
 
     _make_optimizer = Optimizer
 
-    def __init__(self, network: Network, config: TrainConfig, objective: Objective, temperature: float) -> None:
+    def __init__(self, network: Network, config: TrainConfig, objective: Judge, temperature: float) -> None:
         self._network, self._objective, self._temperature = network, objective, temperature
         self._sizes = choose_sizes(network, config)
         self._remedy = f"Set train.micro_batch_tokens below {self._sizes.budget}, or train.activation_checkpointing."

@@ -1,0 +1,37 @@
+"""A user's function that runs in rollick's own processes, and gets whichever arguments it declares."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollick.errors import InputError, RunError
+from rollick.usercode.loading import load_function, user_traceback
+
+
+class OwnFunction:
+    """Making one checks it. `what` is its key under `algorithm`. In another process, it loads its file again."""
+
+    def __init__(self, name: str, what: str, offered: Sequence[str], args: Mapping[str, Any]) -> None:
+        self._recipe = name, what, offered, args
+        function: Callable[..., Any] = load_function(name, what)
+        signature = inspect.signature(function)
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        self._wanted = [key for key in offered if takes_all or key in signature.parameters]
+        try:
+            signature.bind(**dict.fromkeys(self._wanted), **args)
+        except TypeError as error:
+            raise InputError(
+                f"The {what} {name} cannot be called: {str(error).removeprefix('inspect.Signature.bind() ')}. "
+                f"It can ask for {', '.join(offered)}, and for what algorithm.{what}_args gives under other names."
+            ) from None
+        self._function = functools.partial(function, **args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OwnFunction, self._recipe
+
+    def __call__(self, **values: Any) -> Any:
+        try:
+            return self._function(**{key: values[key] for key in self._wanted})
+        except (Exception, SystemExit) as error:
+            raise RunError(f"The {self._recipe[1]} {self._recipe[0]} failed:\n{user_traceback(error)}") from None
