@@ -1,0 +1,84 @@
+"""A line's metrics under the names that verl has for them. A name is given only where the meaning is the same."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rollick.config.schema import Config
+from rollick.types import Episode, Metrics
+
+_SAME = {
+    "policy_loss": "actor/pg_loss",
+    "clip_fraction": "actor/pg_clipfrac",
+    "dual_clip_fraction": "actor/pg_clipfrac_lower",
+    "update_kl": "actor/ppo_kl",
+    "entropy": "actor/entropy",
+    "kl": "actor/kl_loss",
+    "reward_kl": "actor/reward_kl_penalty",
+    "grad_norm": "actor/grad_norm",
+    "lr": "actor/lr",
+    "critic/loss": "critic/vf_loss",
+    "critic/clip_fraction": "critic/vf_clipfrac",
+    "critic/value": "critic/vpred_mean",
+    "critic/explained_variance": "critic/vf_explained_var",
+    "reward/penalised": "critic/rewards/mean",
+    "length/cut_off": "response_length/clip_ratio",
+    "time/step": "timing_s/step",
+    "time/sample": "timing_s/gen",
+    "time/publish": "timing_s/update_weights",
+    "time/val": "timing_s/testing",
+    **{f"{name}/{how}": f"critic/{name}s/{how}" for name in ("advantage", "return") for how in ("mean", "min", "max")},
+}
+# verl averages these as it does the loss, and rollick always over tokens.
+_AS_THE_LOSS = ("policy_loss", "entropy", "kl")
+
+
+def verl_metrics(metrics: Metrics, episodes: Sequence[Episode], config: Config, step: int) -> Metrics:
+    """The further entries for a training line or a validation line."""
+    differ = () if config.algorithm.normalize == "token" else _AS_THE_LOSS
+    same = {name: metrics[ours] for ours, name in _SAME.items() if ours in metrics and ours not in differ}
+    is_validation = any(name.startswith("val/") for name in metrics)
+    return (_validation(episodes) if is_validation else _training(metrics, episodes, config, step)) | same
+
+
+def _training(metrics: Metrics, episodes: Sequence[Episode], config: Config, step: int) -> Metrics:
+    scores = [episode.score.value for episode in episodes if episode.score.value is not None]
+    begun = [episode for episode in episodes if episode.rows and episode.rows[0].sampled.any()]
+    prompts = [int(episode.rows[0].sampled.argmax()) for episode in begun]
+    responses = [episode.spent or episode.sampled_tokens for episode in begun]
+    found = _spread("critic/score", scores) | _spread("prompt_length", prompts) | _spread("response_length", responses)
+    found |= {"training/global_step": step, "perf/total_num_tokens": sum(prompts) + sum(responses)}
+    if not config.algorithm.reward_kl_coef:
+        found |= _spread("critic/rewards", scores)
+    if config.algorithm.kl_coef:
+        found["actor/kl_coef"] = config.algorithm.kl_coef
+    if seconds := metrics.get("time/step"):
+        gpus = len({*range(config.train.ranks), *config.rollout.gpus})
+        found |= {"perf/time_per_step": seconds, "perf/throughput": found["perf/total_num_tokens"] / seconds / gpus}
+    return found
+
+
+def _validation(episodes: Sequence[Episode]) -> Metrics:
+    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    replies: dict[int, int] = defaultdict(int)
+    for episode in episodes:
+        replies[episode.group] += 1
+        if (score := episode.score.value) is not None:
+            # verl logs a bare score as `acc` too. An added reward's parts are rollick's own.
+            extras = {name: value for name, value in episode.score.extras.items() if not name.startswith("part/")}
+            own = next((value for name, value in episode.score.extras.items() if name.startswith("part/")), score)
+            for name, value in ((extras or {"acc": own}) | {"reward": score}).items():
+                if isinstance(value, int | float) and abs(value) < 1e300:
+                    values[episode.task.source or "unknown"][name].append(value)
+    found = {}
+    for source, named in sorted(values.items()):
+        for name, numbers in named.items():
+            part = "core" if name == ("acc" if "acc" in named else "reward") else "aux"
+            found[f"val-{part}/{source}/{name}/mean@{max(replies.values())}"] = statistics.fmean(numbers)
+    return found
+
+
+def _spread(name: str, values: Sequence[float]) -> Metrics:
+    if not values:
+        return {}
+    return {f"{name}/mean": statistics.fmean(values), f"{name}/max": max(values), f"{name}/min": min(values)}
