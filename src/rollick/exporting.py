@@ -1,1 +1,115 @@
-"""Writes a checkpoint as a Hugging Face model."""
+"""Writes a checkpoint as a Hugging Face model, or as a PEFT adapter. It changes nothing in the run."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from rollick.config.load import load_config
+from rollick.config.schema import Config
+from rollick.devices import Placement
+from rollick.errors import InputError
+from rollick.learners.torch.learner import write_network
+from rollick.loop import atomic
+from rollick.loop.checkpoints import _describe
+from rollick.loop.records import read_record
+from rollick.loop.run_folder import RunFolder
+from rollick.model.network import Network
+from rollick.model.spec import ModelSpec, read_spec
+
+_WEIGHTS = "actor/weights.safetensors"
+
+
+def export(source: Path, out: Path, step: int | None = None, adapter: bool = False) -> Path:
+    """`source` is a run's folder, or a checkpoint's. Returns the checkpoint that was written to `out`."""
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and nothing is overwritten. Give a new folder.")
+    run, checkpoint = _find(source, step)
+    config = load_config(run.config)
+    if adapter and not config.lora.rank:
+        raise InputError(f"--adapter: {run.path} trained the whole model, and has no adapters. Leave it out.")
+    weights = _read(checkpoint)
+    spec = _base(run, config)
+    with _creating(out) as folder:
+        lora, placement = config.lora if config.lora.rank else None, Placement(torch.device("cpu"), torch.float32)
+        network = Network(spec, placement, packed=False, trainable=True, lora=lora)
+        if {name: each.shape for name, each in network.masters.items()} != {n: w.shape for n, w in weights.items()}:
+            raise InputError(f"{checkpoint} does not fit {spec.path}. Put it back into the run that wrote it.")
+        if network.adapters and adapter:
+            network.adapters.write(folder, weights, spec.path)
+        else:
+            for name, master in network.masters.items():
+                master.data = weights[name]
+            write_network(network, folder)
+    return checkpoint
+
+
+def _find(source: Path, step: int | None) -> tuple[RunFolder, Path]:
+    if not source.is_dir():
+        raise InputError(f"{source} is not a folder. Give a run's folder, or one of its checkpoints.")
+    if (source / "checkpoint.json").exists() or (source / "actor").exists():
+        if step is not None:
+            raise InputError(f"--step: {source} is a checkpoint already. Leave it out, or give the run's folder.")
+        if not ((run := source.resolve().parent.parent) / "run.json").exists():
+            raise InputError(f"{source} lies outside its run, which names its model. Put it in the run's checkpoints/.")
+        return RunFolder(run), source
+    if not (source / "run.json").exists():
+        raise InputError(f"{source} is not a run, as it has no run.json. Give a run_dir, or one of its checkpoints.")
+    checkpoints = RunFolder(source).checkpoints
+    if not (steps := checkpoints.steps()):
+        raise InputError(f"{source} has no checkpoint. Wait for the first, which train.save_every decides.")
+    if step is not None and step not in steps:
+        raise InputError(f"--step: {source} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
+    return RunFolder(source), checkpoints.root / f"step_{step or steps[-1]}"
+
+
+def _read(checkpoint: Path) -> dict[str, Tensor]:
+    """The tensors map their file, so they outlive it if a live run deletes the checkpoint."""
+    try:
+        written = read_record(checkpoint / "checkpoint.json")["files"][_WEIGHTS]
+        if (found := _describe(checkpoint / _WEIGHTS)) != written:
+            raise ValueError(f"{_WEIGHTS} has {found}, and was saved with {written}")
+        return load_file(checkpoint / _WEIGHTS)
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        if not checkpoint.exists():
+            raise InputError(f"The run has just replaced {checkpoint} by a newer one. Export that.") from None
+        raise InputError(f"{checkpoint} is damaged: {error}. Restore it, or export another.") from None
+
+
+def _base(run: RunFolder, config: Config) -> ModelSpec:
+    """The model that the run began with."""
+    try:
+        identity = read_record(run.path / "run.json")["identity"]
+        model, adapters = identity["model.path"]["fingerprint"], identity.get("lora", {}).get("fingerprint", "")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{run.path / 'run.json'} is damaged. Restore it.") from None
+    if adapters != config.lora.summary:
+        raise InputError(f"{run.config}: lora was {adapters or 'not set'} in this run, and has changed. Put it back.")
+    remedy = f"Set model.path in {run.config} to the model that the run began with."
+    try:
+        spec = read_spec(config.model.path, config.model.processor_args)
+    except InputError as error:
+        raise InputError(f"{error}\n{remedy}") from None
+    if spec.fingerprint() != model:
+        raise InputError(f"The base model, {spec.path}, has changed since this run was trained. {remedy}")
+    return spec
+
+
+@contextmanager
+def _creating(out: Path) -> Iterator[Path]:
+    """Unlike replacing, the last rename fails if someone has put files there meanwhile."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".export-", out.parent) as scratch:
+            with atomic.replacing(whole := Path(scratch, out.name)) as folder:
+                yield folder
+            whole.rename(out)
+        atomic.sync(out.parent)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Give another folder.") from None

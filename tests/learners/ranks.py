@@ -49,8 +49,11 @@ def squared_error(batch, values, _):
 
 
 def make_job(path, *, device="cpu", dtype="float32", temperature=1.0, objective=None, algorithm=None, **settings):
-    """`settings` are `trainable`, `value_head`, and those of `train`."""
-    spec, flags = _spec(path), {name: settings.pop(name) for name in ("trainable", "value_head") if name in settings}
+    """`settings` are `trainable`, `value_head`, `lora`, and those of `train`."""
+    spec, flags = (
+        _spec(path),
+        {name: settings.pop(name) for name in ("trainable", "value_head", "lora") if name in settings},
+    )
     policy = Objective(AlgorithmConfig(**algorithm or {}), max_new_tokens=16)
     objective = objective or (squared_error if flags.get("value_head") else policy)
     placement = Placement(torch.device(device), getattr(torch, dtype))
@@ -70,7 +73,7 @@ class _Holder:
             self._learner = getattr(importlib.import_module(module), name)(job)
         else:
             flags = {"packed": job.packed, "trainable": job.trainable, "value_head": job.value_head}
-            network = Network(job.spec, job.placement, **flags)
+            network = Network(job.spec, job.placement, lora=job.lora, **flags)
             self._learner = TorchLearner(network, job.config, job.objective, job.temperature)
 
     async def do(self, method, arguments):

@@ -95,6 +95,20 @@ def evaluate(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    step: Annotated[int | None, typer.Option(metavar="N", help="Take this checkpoint, not the newest.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only LoRA's adapters, for PEFT.")] = False,
+) -> None:
+    """Write a checkpoint as a Hugging Face model."""
+    from rollick import exporting
+
+    checkpoint = exporting.export(run.expanduser(), out.expanduser(), step, adapter)
+    Console().note(f"Wrote {checkpoint} to {out}, as {'a PEFT adapter' if adapter else 'a whole model'}.")
+
+
+@app.command()
 def score(
     file: Annotated[str, typer.Argument(help="Rows with response, answer and, optionally, data_source.")],
     overrides: Annotated[

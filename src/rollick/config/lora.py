@@ -12,9 +12,14 @@ class LoraConfig(Section):
     """Above 0, the model stays frozen and [adapters](lora.md) of this rank learn."""
     alpha: float = Field(32.0, gt=0)
     """An adapter's output is scaled by this over `rank`."""
-    modules: Names = ["all-linear"]
+    modules: Names = Field(["all-linear"], min_length=1)
     """The layers that get adapters, by the last part of their names, such as `q_proj`. `all-linear` is every linear
     layer but the output head."""
+
+    @property
+    def summary(self) -> str:
+        """What a run records, and cannot change. It is empty without adapters."""
+        return f"rank {self.rank}, alpha {self.alpha:g}, on {' '.join(sorted(self.modules))}" if self.rank else ""
 
     @model_validator(mode="after")
     def _all_take_effect(self) -> Self:

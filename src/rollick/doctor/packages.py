@@ -40,7 +40,11 @@ TORCH = Package("torch", "torch")
 FLASH_ATTN = Package("flash-attn", "flash_attn", "flash-attn")
 TORCHVISION = Package("torchvision", "torchvision")
 SECTIONS = {
-    "Core": [Package("transformers", "transformers.modeling_utils"), Package("math-verify", "math_verify")],
+    "Core": [
+        Package("transformers", "transformers.modeling_utils"),
+        Package("math-verify", "math_verify"),
+        Package("peft", "peft"),
+    ],
     "Engines": [
         Package("vllm", "vllm.engine.arg_utils", "vllm", kernels="vllm._C_stable_libtorch"),
         Package("sglang", "sglang.srt.server_args", "sglang", kernels="sgl_kernel"),

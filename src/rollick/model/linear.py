@@ -4,9 +4,10 @@ torch's default, MKL, runs at half speed or less on AMD, and is slow everywhere 
 The operators are private, so where they are missing the layers are left as they are.
 """
 
+import itertools
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -62,10 +63,24 @@ def accelerate(model: nn.Module) -> None:
                 module.__class__ = _Linear
 
 
-def pack_weights(model: nn.Module, rows: int) -> dict[nn.Module, Tensor]:
-    """Copies of the weights in the order that oneDNN reads them, for products of about this many rows."""
-    layers = [module for module in model.modules() if isinstance(module, _Linear)]
-    return {layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), rows) for layer in layers}
+def pack_weights(
+    model: nn.Module, rows: int, instead: Iterable[tuple[nn.Module, Tensor]] = ()
+) -> dict[nn.Module, Tensor]:
+    """Copies of the weights in the order that oneDNN reads them, for products of about this many rows.
+
+    `instead` gives some layers other weights than their own.
+    """
+    own = [(module, module.weight) for module in model.modules() if isinstance(module, _Linear)]
+    packed: dict[nn.Module, Tensor] = {}
+    for layer, weight in itertools.chain(instead, own) if own else ():
+        if isinstance(layer, _Linear) and layer not in packed:
+            packed[layer] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+    return packed
+
+
+def is_packed(layer: nn.Module) -> bool:
+    """Whether it computes with a copy just now."""
+    return layer in (_packed.get() or ())
 
 
 @contextmanager

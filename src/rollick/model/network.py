@@ -1,6 +1,8 @@
 """A loaded model, and the two ways to run it: packed, or padded as transformers does."""
 
 import functools
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollick.config.lora import LoraConfig
 from rollick.devices import Placement, memory_advice, to_device
 from rollick.errors import InputError
 from rollick.model import linear, value
 from rollick.model.attention import IMPLEMENTATION, Attend, PrefixAttention
+from rollick.model.lora import Adapters
 from rollick.model.packing import rows_of
 from rollick.model.padding import pad_token_ids, unpad_input
 from rollick.model.spec import ModelSpec, loading
@@ -24,21 +28,30 @@ Rows = Sequence[Ints] | Sequence[Sequence[int]]
 
 
 class Network:
-    """`model` computes in the placement's dtype. `masters` are its float32 weights, if it is to be trained."""
+    """`model` computes in the placement's dtype. `masters` are the weights that learn, in float32."""
 
     def __init__(
-        self, spec: ModelSpec, placement: Placement, *, packed: bool, trainable: bool, value_head: bool = False
+        self,
+        spec: ModelSpec,
+        placement: Placement,
+        *,
+        packed: bool,
+        trainable: bool,
+        value_head: bool = False,
+        lora: LoraConfig | None = None,
     ) -> None:
         self.spec, self.packed, self.value_head = spec, packed, value_head
         self.device, self.dtype = placement.device, placement.dtype
         model = self._load()
         if value_head:
             value.attach(model, self.dtype)
+        model.requires_grad_(trainable)
+        self.adapters = Adapters(model, lora) if lora else None
         # Dropout stays off in training too: the learner must see the distribution that the sampler drew from.
-        self.model: Any = model.eval().requires_grad_(trainable)
+        self.model: Any = model.eval()
         self.masters: dict[str, Tensor] = {}
         with memory_advice("loading the model", "Use a smaller model, a larger device, or more train.ranks."):
-            self._place(trainable)
+            self._place()
         if packed:
             model.set_attn_implementation(IMPLEMENTATION)
             for module in model.modules():  # These architectures spell out in eight kernels what CUDA has as one.
@@ -51,11 +64,11 @@ class Network:
     def _load(self) -> Any:
         return load_model(self.spec, torch.float32)
 
-    def _place(self, trainable: bool) -> None:
+    def _place(self) -> None:
         for name, parameter in self.model.named_parameters():
             master = parameter.data.to(self.device)
             parameter.data = master.to(self.dtype)  # Buffers, such as rotary frequencies, stay float32.
-            if trainable:
+            if parameter.requires_grad:
                 self.masters[name] = parameter if self.dtype == torch.float32 else master
         self.model.to(self.device)
 
@@ -145,13 +158,23 @@ class Network:
         return tensor.detach().copy_(whole)
 
     def stream(self, tensors: Mapping[str, Tensor], dtype: torch.dtype, as_saved: bool) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, as transformers names and shapes them in memory or in its files."""
-        for names in self._converted_together(tensors) if as_saved else ([name] for name in tensors):
-            named = {name: self.whole(tensors[name], dtype) for name in names}
+        """Whole tensors, as transformers names and shapes them in memory or in its files. Adapters are merged in."""
+        sources = self.adapters.sources(tensors) if self.adapters else {name: [name] for name in tensors}
+        for names in _converted_together(sources) if as_saved else ([name] for name in sources):
+            named = {name: self._merged(name, [tensors[each] for each in sources[name]], dtype) for name in names}
             yield from (revert_weight_conversion(self.model, named) if as_saved else named).items()
 
-    def _converted_together(self, names: Iterable[str]) -> Iterator[Iterable[str]]:
-        yield names
+    def _merged(self, name: str, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        if not self.adapters or len(parts) == 1:
+            return self.whole(parts[0], dtype)
+        weight, down, up = (self.whole(part, torch.float32) for part in parts)
+        return self.adapters.merge(weight, down, up, name.removesuffix(".weight")).to(dtype)
+
+
+def _converted_together(names: Iterable[str]) -> Iterator[Iterable[str]]:
+    """A file's tensor may be made of several in memory, but those belong to one layer."""
+    for _, layer in itertools.groupby(names, lambda name: re.findall(r"\.\d+\.", name)[:1]):
+        yield list(layer)
 
 
 def load_model(spec: ModelSpec, dtype: torch.dtype | Literal["auto"]) -> Any:

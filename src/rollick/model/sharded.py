@@ -1,10 +1,8 @@
 """A model whose weights FSDP2 shares out to the ranks of torch.distributed's default group."""
 
 import copy
-import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +29,7 @@ class ShardedNetwork(Network):
     So a pass has the same collectives whatever its rows are, and however many chunks its head runs in.
     """
 
-    def __init__(self, spec: ModelSpec, placement: Placement, *, offload: bool, **settings: bool) -> None:
+    def __init__(self, spec: ModelSpec, placement: Placement, *, offload: bool, **settings: Any) -> None:
         self._offload = offload
         super().__init__(spec, placement, **settings)
 
@@ -48,7 +46,7 @@ class ShardedNetwork(Network):
             setattr(model.get_submodule(owner), own, stored[name].to(buffer.dtype) if name in stored else buffer)
         return model
 
-    def _place(self, trainable: bool) -> None:
+    def _place(self) -> None:
         assert dist.group.WORLD
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -61,13 +59,12 @@ class ShardedNetwork(Network):
         for module in [*reversed(layers), self._root]:  # What lies inside another comes before it.
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.to(torch.float32 if trainable else self.dtype)
+                    parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else self.dtype)
             unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
             # A rank's loss is its share of the whole step's, so gradients are summed, not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        if trainable:
-            self.masters = dict(self.model.named_parameters())
+        self.masters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
 
     def run(self, forward: Callable[[], tuple[Tensor, Tensor, int]]) -> tuple[Tensor, Tensor, int]:
         """Make one forward pass. Every rank makes as many, and as many backward ones."""
@@ -92,7 +89,8 @@ class ShardedNetwork(Network):
     def spare_memory(self) -> int:
         total = sum(parameter.numel() for parameter in self.model.parameters())
         layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in layers_of(self.model)]
-        own = 0 if self._offload else total / dist.get_world_size() * (16 if self.masters else self.dtype.itemsize)
+        held = sum(each.numel() * (16 if each.requires_grad else each.itemsize) for each in self.model.parameters())
+        own = 0 if self._offload else held / dist.get_world_size()
         # Whole weights, their gradients, and those again in float32 to be reduced. The next layer is fetched early.
         whole = (total - sum(layers) + 2 * max(layers)) * (2 * self.dtype.itemsize + 4)
         return int(torch.cuda.get_device_properties(self.device).total_memory - own - whole)
@@ -106,11 +104,6 @@ class ShardedNetwork(Network):
         rows = math.ceil(len(whole) / dist.get_world_size())
         own_part(tensor).copy_(whole[rows * dist.get_rank() :][:rows])
         return tensor
-
-    def _converted_together(self, names: Iterable[str]) -> Iterator[Iterable[str]]:
-        """A file's tensor may be made of several in memory, but those belong to one layer."""
-        for _, layer in itertools.groupby(names, lambda name: re.findall(r"\.\d+\.", name)[:1]):
-            yield list(layer)
 
 
 def own_part(tensor: Tensor) -> Tensor:

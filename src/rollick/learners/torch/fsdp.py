@@ -16,7 +16,7 @@ from rollick.devices import keep_freed_memory, memory_advice
 from rollick.errors import InputError
 from rollick.learners.ranks import Job
 from rollick.learners.shares import deal, filler, join
-from rollick.learners.torch.learner import TorchLearner
+from rollick.learners.torch.learner import TorchLearner, exported
 from rollick.learners.torch.optimizer import Optimizer
 from rollick.model.network import layers_of
 from rollick.model.packing import select
@@ -71,6 +71,7 @@ class FsdpLearner(TorchLearner):
             packed=job.packed,
             trainable=job.trainable,
             value_head=job.value_head,
+            lora=job.lora,
         )
         super().__init__(network, job.config, job.objective, job.temperature)
 
@@ -89,7 +90,7 @@ class FsdpLearner(TorchLearner):
         hands = deal(batch, dist.get_world_size(), padded=not self._network.packed)
         own = select(batch, hands[dist.get_rank()])
         idle = self._idle_passes(own)
-        values = await super().score(own)
+        values = await super().score(own, base)
         with torch.no_grad(), memory_advice("scoring tokens", self._remedy):
             for _ in range(idle):
                 self._forward(filler(batch))
@@ -98,7 +99,7 @@ class FsdpLearner(TorchLearner):
 
     async def export(self, folder: Path) -> None:
         if dist.get_rank():
-            _take_part(self._exported())
+            _take_part(exported(self._network))
         else:
             await super().export(folder)
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -59,7 +60,9 @@ class TorchLearner:
         return {name: torch.cat(values) for name, values in figures.items()}, computed
 
     async def score(self, batch: Batch, base: bool = False) -> Floats:
-        with torch.no_grad(), memory_advice("scoring tokens", self._remedy):
+        adapters = self._network.adapters
+        chosen = adapters.off() if adapters and base else nullcontext()
+        with torch.no_grad(), chosen, memory_advice("scoring tokens", self._remedy):
             parts = [self._forward(part)[0] for part in self._parts(batch)]
         return (torch.cat(parts).cpu() if parts else torch.empty(0)).numpy()
 
@@ -76,20 +79,10 @@ class TorchLearner:
         self._optimizer.load(folder)
 
     async def export(self, folder: Path) -> None:
-        model, config = self._network.model, copy.deepcopy(self._network.model.config)
-        config.architectures = [type(model).__name__]
-        spec = dataclasses.replace(self._network.spec, config=config)
-        write_model(folder, spec, self._exported(), value_head=self._network.value_head)
+        write_network(self._network, folder)
 
     async def close(self) -> None:
         self._network.model.zero_grad()
-
-    def _exported(self) -> Iterator[tuple[str, Tensor]]:
-        """In float32: rounding to bfloat16 would undo most of a short run's small updates."""
-        network, kept = self._network, self._network.model.state_dict()
-        yield from network.stream(network.masters or dict(network.model.named_parameters()), torch.float32, True)
-        buffers = {name: buffer for name, buffer in network.model.named_buffers() if name in kept}
-        yield from revert_weight_conversion(network.model, buffers).items()
 
     def _parts(self, batch: Batch) -> Iterator[Batch]:
         return split(batch, self._sizes.budget, padded=not self._network.packed, enough=self._sizes.enough)
@@ -101,3 +94,18 @@ class TorchLearner:
             return values, torch.zeros_like(values), computed
         tokens = to_device(part.targets.token, hidden.device)
         return *chunked_logprobs(self._network.head, hidden, tokens, self._temperature, self._sizes.chunk), computed
+
+
+def write_network(network: Network, folder: Path) -> None:
+    config = copy.deepcopy(network.model.config)
+    config.architectures = [type(network.model).__name__]
+    spec = dataclasses.replace(network.spec, config=config)
+    write_model(folder, spec, exported(network), value_head=network.value_head)
+
+
+def exported(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """In float32: rounding to bfloat16 would undo most of a short run's small updates."""
+    kept = network.model.state_dict()
+    yield from network.stream(dict(network.model.named_parameters()) | network.masters, torch.float32, True)
+    buffers = {name: buffer for name, buffer in network.model.named_buffers() if name in kept}
+    yield from revert_weight_conversion(network.model, buffers).items()

@@ -20,7 +20,7 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             self._masters.values(), config.lr, betas, weight_decay=config.weight_decay, fused=True
         )
-        pairs = [(parameter, self._masters[name]) for name, parameter in network.model.named_parameters()]
+        pairs = [(network.model.get_parameter(name), master) for name, master in self._masters.items()]
         self._rounded = [(parameter, master) for parameter, master in pairs if parameter is not master]
         for parameter, master in self._rounded:
             parameter.register_post_accumulate_grad_hook(functools.partial(_accumulate, master))

@@ -73,7 +73,8 @@ class BuiltinSampler:
 
     async def take(self, order: Order) -> None:
         own = dict(self._network.model.named_parameters())
-        for name, tensor in order["weights"]:
+        # Only the learner's own network has adapters, and merged weights must not replace its base.
+        for name, tensor in () if self._network.adapters else order["weights"]:
             if tensor.data_ptr() != own[name].data_ptr():
                 own[name].detach().copy_(tensor)
         self._forget()
@@ -100,7 +101,8 @@ class BuiltinSampler:
     @torch.no_grad()
     def _step(self) -> None:
         if self._packed_weights is None:
-            self._packed_weights = linear.pack_weights(self._network.model, self._budget.rows)
+            merged = self._network.adapters.merged_layers() if self._network.adapters else ()
+            self._packed_weights = linear.pack_weights(self._network.model, self._budget.rows, merged)
         with linear.using(self._packed_weights), memory_advice("sampling", "Lower rollout.cache_gib or max_batch."):
             logits = self._decoder.step(self._queue)
             for request, token, logprob in draw_for(self._decoder.running, logits):
