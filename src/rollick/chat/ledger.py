@@ -15,7 +15,7 @@ from rollick.chat.template import Prompt, Template
 from rollick.types import Completion, Media, Message, TokenRow
 
 # Stands for a reply in a trial rendering, to show what the template writes after it.
-_MARK = "\ue000reply\ue001"
+MARK = "\ue000reply\ue001"
 
 
 @dataclass
@@ -83,11 +83,11 @@ class Ledger:
 
         whole = around(turn.written)
         text = template.render(whole, tools)
-        _, marked, glue = template.render(around(_MARK), tools).partition(_MARK)
+        _, marked, glue = template.render(around(MARK), tools).partition(MARK)
         added, added_media = self._mid_text(glue, new) if marked else ([], ())
         added = self._after_turn_end(added, turn.row.tokens[turn.length - 1]) if turn.stopped else added
         # Templates trim and tidy whitespace, which is no reason to give up the sampled tokens.
-        same = self._keep_history or _squeezed(before.text + turn.written + glue) == _squeezed(text)
+        same = self._keep_history or squeezed(before.text + turn.written + glue) == squeezed(text)
         row = None
         if marked and same and tools == turn.context.tools:
             tokens, media = turn.row.tokens[: turn.length] + added, before.media + added_media
@@ -134,5 +134,5 @@ def _identity(message: Message) -> Any:
     return message["role"], content.strip() if isinstance(content, str) else content, calls
 
 
-def _squeezed(text: str) -> str:
+def squeezed(text: str) -> str:
     return "".join(text.split())

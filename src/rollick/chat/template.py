@@ -1,13 +1,14 @@
 """Conversations to token ids, through the model's chat template and within the limit on a prompt's length."""
 
 import bisect
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from rollick.chat.encoder import Encoder
 from rollick.chat.formats import Schema, choose_format
@@ -44,6 +45,7 @@ class Template:
         self._tokenizer = tokenizer = spec.tokenizer
         self._vocabulary, self._encoder = spec.config.get_text_config().vocab_size, Encoder(spec)
         self._arguments, self.overlong = config.model.chat_template_args, config.data.overlong
+        self.stop_tokens, self.keeps_history = spec.stop_tokens, config.agent.history == "keep"
         choice = config.model.chat_template
         if choice not in ("auto", "raw"):
             try:
@@ -61,7 +63,7 @@ class Template:
         if self._knows_tools and not self._shown.suits(self.format):
             if config.tools.format != "auto":
                 self._knows_tools = False
-            elif config.tools.functions:
+            elif config.tools.functions or config.tools.config:
                 _refuse_format()
             else:  # Schemas can still be shown, for a reward that reads the calls.
                 self.format = replace(self.format, read=_refuse_format)
@@ -70,11 +72,24 @@ class Template:
         self._specials = re.compile("|".join(re.escape(token) for token in specials if len(token) > 1) or "(?!)")
         context, new_tokens = spec.context, config.rollout.max_new_tokens
         self.limit = min(config.data.max_prompt_tokens, context - new_tokens if context else 2**63)
+        self.total = self.limit + new_tokens
         if self.limit < 1:
             raise InputError(
                 f"rollout.max_new_tokens is {new_tokens}, which leaves no room for a prompt in the model's context of "
                 f"{context} tokens. Lower it."
             )
+
+    def with_arguments(self, **arguments: Any) -> Self:
+        changed = copy.copy(self)
+        changed._arguments = self._arguments | arguments
+        return changed
+
+    def end_token(self) -> int:
+        """What ends a reply where no template says."""
+        if not self.stop_tokens:
+            raise InputError("this model has no stop token to end a reply with. Give its tokenizer an eos_token.")
+        eos: int = self._tokenizer.eos_token_id
+        return eos if eos in self.stop_tokens else min(self.stop_tokens)
 
     def prompt(self, messages: list[Message], tools: Sequence[Schema]) -> Prompt:
         """The start of an episode, cut to the limit if `data.overlong` allows."""
@@ -104,8 +119,8 @@ class Template:
             f"Raise data.max_prompt_tokens, {remedy}."
         )
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
-        """The text up to where the model's next reply begins."""
+    def render(self, messages: Sequence[Message], tools: Sequence[Schema], *, finished: bool = False) -> str:
+        """The text up to where the model's next reply begins or, if `finished`, to the end of the last message."""
         if self.raw:
             if len(messages) > 1 or tools or has_media(messages):
                 raise InputError(
@@ -113,7 +128,7 @@ class Template:
                     "Give plain text, or set model.chat_template to a Jinja file."
                 )
             return str(messages[0]["content"])
-        if messages[-1]["role"] == "assistant":
+        if messages[-1]["role"] == "assistant" and not finished:
             raise InputError(
                 "the prompt ends with the assistant's message, so the model would see its own answer. "
                 "Remove that message, or add one after it."
@@ -121,8 +136,8 @@ class Template:
         messages = [self._defused(message) if message["role"] == "tool" else message for message in messages]
         uncalled = (a["role"] != b["role"] == "tool" and not a.get("tool_calls") for a, b in pairwise(messages))
         if self._knows_tools and (self._shown.results or not any(uncalled)):
-            return self._apply(messages, tools)
-        return self._apply(spell_out(messages, tools, self.format, system=self._shown.system), ())
+            return self._apply(messages, tools, finished)
+        return self._apply(spell_out(messages, tools, self.format, system=self._shown.system), (), finished)
 
     def encode(
         self, text: str, messages: Sequence[Message] = (), *, first: bool = False
@@ -151,8 +166,8 @@ class Template:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         return text
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
-        options: dict[str, Any] = self._arguments | {"add_generation_prompt": True, "tokenize": False}
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Schema], finished: bool = False) -> str:
+        options: dict[str, Any] = self._arguments | {"add_generation_prompt": not finished, "tokenize": False}
         if tools:
             options["tools"] = list(tools)
         prepared = self._encoder.prepare(messages)

@@ -53,6 +53,7 @@ class ArrowTable:
             prompts = screen.column(rows, reader.prompt)
             sound = screen.sound_prompts(prompts) & screen.sound_tools(screen.column(rows, reader.tools))
             sound &= screen.seen_before(screen.column(rows, reader.agent))
+            sound &= not reader.conversations
             if reader.need_answers:
                 sound &= screen.present(screen.column(rows, reader.answer))
             for name, kind in reader.media.items():

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from rollick.config.schema import DataConfig
 from rollick.data.arrow import BATCH_ROWS, ArrowTable
 from rollick.data.hub import read_hub
-from rollick.data.reader import Findings, RowReader
+from rollick.data.reader import Findings, RowReader, first_key
+from rollick.data.rows import find
 from rollick.data.text import TextTable, read_csv, read_json
 from rollick.errors import InputError
 from rollick.types import Task
@@ -56,8 +57,18 @@ class Dataset(Sequence[Task]):
         return reader.task(row, number, origin)
 
 
-def load_tasks(sources: list[str], config: DataConfig, *, need_answers: bool = False, split: str = "train") -> Dataset:
-    """Reads and checks every row. `split` serves the `hf:` sources that name none."""
+def load_tasks(
+    sources: list[str],
+    config: DataConfig,
+    *,
+    need_answers: bool = False,
+    split: str = "train",
+    conversations: bool = False,
+) -> Dataset:
+    """Reads and checks every row. `split` serves the `hf:` sources that name none.
+
+    With `conversations`, a Task's messages include the replies to learn.
+    """
     if not sources:
         raise InputError("There is no data. Set data.train or data.val to a file, or to hf:NAME.")
     settings = [config.prompt_key, config.answer_key, config.source_key, config.system_prompt]
@@ -71,11 +82,15 @@ def load_tasks(sources: list[str], config: DataConfig, *, need_answers: bool = F
                 local = Path(source.split(":")[1])
                 folder = local.absolute() if local.is_dir() else None
             else:
-                table = read_file(Path(source), name if names.count(name) == 1 else source, config.prompt_key)
+                shown, key = name if names.count(name) == 1 else source, first_key(config, conversations)
+                table = read_file(Path(source), shown, key)
+                # Without the column that they look for, the text readers give the header or the wrapper as one row.
+                if key != config.prompt_key and len(table) == 1 and not find(table.columns, key):
+                    table = read_file(Path(source), shown, config.prompt_key)
                 folder = Path(source).absolute().parent
             if not len(table):
                 raise InputError(f"{table.name} has no rows. Add some, or leave it out.")
-            reader = RowReader(table.name, table.columns, config, need_answers, folder)
+            reader = RowReader(table.name, table.columns, config, need_answers, folder, conversations)
             digest = table.check(reader, found)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{source} cannot be read: {str(error).rstrip('.')}. Check the file.") from None

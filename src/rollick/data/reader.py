@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollick.config.schema import DataConfig
+from rollick.data.conversations import check_replies, read_switch, with_answer
 from rollick.data.media import KINDS, parse_messages, place_media, read_column, without_media
 from rollick.data.rows import Key, Row, RowError, as_source, as_text, copied, find, loose
 from rollick.data.tools import read_tools
@@ -19,20 +20,26 @@ _END_BYTES = 4096
 class RowReader:
     """Makes Tasks of one file's rows. In `columns`, a nested column's name leads to a dict of its own columns."""
 
-    def __init__(self, name: str, columns: Row, config: DataConfig, need_answers: bool, folder: Path | None) -> None:
+    def __init__(
+        self, name: str, columns: Row, config: DataConfig, need_answers: bool, folder: Path | None, conversations: bool
+    ) -> None:
         def locate(setting: str, required: bool, fallback: Key | None = None) -> Key | None:
             key = getattr(config, setting)
             is_default = key == DataConfig.model_fields[setting].default
             way = find(columns, key) or (fallback if is_default else None)
             if way is None and (required or not is_default):
+                wanted = f"'messages' or {key!r}" if conversations and is_default and required else repr(key)
                 raise InputError(
-                    f"{name} has no column {key!r}. Its columns are {_listed(columns)}. "
+                    f"{name} has no column {wanted}. Its columns are {_listed(columns)}. "
                     f"Set data.{setting} to the one that holds the {setting.removesuffix('_key')}."
                 )
             return way
 
-        self.prompt = locate("prompt_key", True)
-        self.answer = locate("answer_key", need_answers, find(columns, "reward_model.ground_truth"))
+        self.conversations = conversations
+        self.prompt = find(columns, first_key(config, conversations)) or locate("prompt_key", True)
+        truth = None if conversations else find(columns, "reward_model.ground_truth")  # It is no reply to imitate.
+        self.answer = locate("answer_key", need_answers, truth)
+        self._thinking = find(columns, "enable_thinking") if conversations else None
         self.source = locate("source_key", False)
         self.agent, self.tools = find(columns, "agent_name"), find(columns, "tools")
         self.need_answers = need_answers
@@ -50,9 +57,17 @@ class RowReader:
             prompt, others = self.split(row)
             prompt = copied(prompt)
             columns = {name: copied(value) for name, value in others.items() if name not in self.media}
-            messages = place_media(_conversation(prompt, self._folder), self._media(row))
             answer, source, agent = _get(row, self.answer), _get(row, self.source), _get(row, self.agent)
             answer = copied(answer) if isinstance(answer, list | dict) else as_text(answer)
+            whole = with_answer(prompt, answer) if self.conversations else prompt
+            messages = place_media(_conversation(whole, self._folder), self._media(row))
+            added = bool(self._system_prompt) and not any(message["role"] == "system" for message in messages)
+            if added:
+                messages.insert(0, {"role": "system", "content": self._system_prompt})
+            if self.conversations:
+                check_replies(messages, added)
+            if self._thinking:
+                columns["enable_thinking"] = read_switch(_get(row, self._thinking))
             if answer is None and self.need_answers:
                 raise RowError("the row has no answer, which the reward needs. Fill it in or remove the row")
             if isinstance(source, list | dict):
@@ -66,8 +81,6 @@ class RowReader:
             prompt = without_media(prompt)
             if self.prompt and len(self.prompt) > 1 and (holder := _get(columns, self.prompt[:-1])):
                 holder[self.prompt[-1]] = copied(prompt)
-        if self._system_prompt and not any(message["role"] == "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": self._system_prompt})
         return Task(str(number), prompt, messages, answer, as_source(source), columns, origin, as_source(agent), tools)
 
     def _media(self, row: Row) -> dict[str, list[str | bytes]]:
@@ -101,6 +114,12 @@ class Findings:
             for path in (part[part["type"]] for part in message["content"] if part["type"] in KINDS):
                 if isinstance(path, str) and path not in self.files:
                     self.files[path] = _digest_ends(path, task.origin)
+
+
+def first_key(config: DataConfig, conversations: bool) -> str:
+    """The column to look for before data.prompt_key."""
+    is_default = config.prompt_key == DataConfig.model_fields["prompt_key"].default
+    return "messages" if conversations and is_default else config.prompt_key
 
 
 def _digest_ends(path: str, origin: str) -> bytes:

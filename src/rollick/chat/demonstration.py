@@ -1,0 +1,149 @@
+"""A conversation as the episode in which the model gave its replies, for supervised fine-tuning."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rollick.chat.fitting import Fitted
+from rollick.chat.formats import Schema
+from rollick.chat.ledger import MARK, Ledger, squeezed
+from rollick.chat.plain_tools import spell_out
+from rollick.chat.template import Overlong, Prompt, Template, has_media, naming
+from rollick.errors import InputError
+from rollick.types import Completion, Episode, Message, Task, TokenRow
+
+
+def fit_conversations(rows: Sequence[Task], template: Template, tools_for: Callable[[Task], list[Schema]]) -> Fitted:
+    """Every row is rendered, so that none fails in the middle of a run. A length is that of the longest token row."""
+    lengths = []
+    for task in rows:
+        tools = tools_for(task)
+        with naming(task.origin):
+            lengths.append(_length(_play(template, task, task.messages, tools)))
+        if lengths[-1] > template.total and template.overlong != "drop":
+            demonstrate(template, task, tools)  # It refuses what cannot be cut.
+    kept = [row for row, length in enumerate(lengths) if length <= template.total or template.overlong != "drop"]
+    if not kept:
+        raise InputError(
+            f"Every conversation is over the limit of {template.total} tokens, from {rows[0].origin}. "
+            "Raise rollout.max_new_tokens or data.max_prompt_tokens, which add up to it."
+        )
+    return Fitted(rows, kept, lengths)
+
+
+def demonstrate(template: Template, task: Task, tools: Sequence[Schema]) -> Episode:
+    """`sampled` marks what the model would have to write. The caller sets the group and the advantage."""
+    with naming(task.origin):
+        episode = _play(template, task, task.messages, tools)
+        if (length := _length(episode)) <= template.total:
+            return episode
+        media = has_media(episode.messages)
+        if template.overlong == "left" and not media:
+            episode.rows = [_cut(template, row, episode) for row in episode.rows]
+            return episode
+        if template.overlong == "turns" and not media and (newest := _newest_turns(template, episode, tools)):
+            return newest
+        raise Overlong(
+            f"the conversation has {length} tokens, and the limit is {template.total}."
+            f"{' One with media is never cut.' if media else ''} Raise rollout.max_new_tokens or "
+            "data.max_prompt_tokens, which add up to the limit, or set data.overlong to `drop`."
+        )
+
+
+def _play(template: Template, task: Task, messages: list[Message], tools: Sequence[Schema]) -> Episode:
+    """Through the ledger, so that the tokens are those of an episode in which the model gave these replies."""
+    if (thinking := task.columns.get("enable_thinking")) is not None:
+        template = template.with_arguments(enable_thinking=thinking)
+    ledger = Ledger(template, template.stop_tokens, keep_history=template.keeps_history)
+    places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    text = template.render(opening := messages[: places[0]], tools)
+    tokens, media = template.encode(text, opening, first=True)
+    ready, texts = Prompt(opening, text, tokens, media, len(tokens)), []
+    for place in places:
+        context = ledger.context(messages[:place], tools, ready)
+        reply = _reply(template, context.prompt, messages[place], messages[place + 1 : place + 2], tools)
+        completion = Completion(reply, [0.0] * len(reply), [0] * len(reply), "stop")
+        ledger.record(context, completion, template.decode(reply[:-1], special=True), messages[place])
+        texts.append(template.decode(reply[:-1]))
+    rows, said = ledger.rows(), messages[: places[-1] + 1]
+    return Episode(task, 0, 0, 0, rows, "\n".join(texts), "stop", messages=said, counts={"turns": len(places)})
+
+
+def _reply(
+    template: Template, prompt: Prompt, message: Message, following: list[Message], tools: Sequence[Schema]
+) -> list[int]:
+    """The tokens that write `message` after the prompt, up to and with a stop token."""
+    for stop in (template.decode([token], special=True) for token in template.stop_tokens):
+        if stop and stop in f"{message['content']}{message.get('tool_calls', '')}".rstrip().removesuffix(stop):
+            raise InputError(f"a reply has {stop!r} in it, where the model would stop. Remove that.")
+    text, closing = (message["content"], "") if template.raw else _written(template, prompt, message, tools)
+    tokens = _continuing(template, prompt.text, text)
+    if (end := next((at for at, token in enumerate(tokens) if token in template.stop_tokens), None)) is not None:
+        return tokens[: end + 1]
+    # Some templates end a turn only with the next one's header, and some with no stop token at all.
+    header: list[int] = []
+    if not template.raw:
+        after = [{"role": "assistant", "content": MARK}, *(following or [{"role": "user", "content": "a"}])]
+        glue = template.render([*prompt.messages, *after], tools, finished=True).partition(MARK)[2]
+        header = [token for token in template.encode(glue.lstrip())[0][:1] if token in template.stop_tokens]
+    return _continuing(template, prompt.text, text.removesuffix(closing)) + (header or [template.end_token()])
+
+
+def _written(template: Template, prompt: Prompt, message: Message, tools: Sequence[Schema]) -> tuple[str, str]:
+    """The message as the template writes it when it is the newest, and the template's closing with which that ends."""
+
+    def ending_with(last: Message) -> str:
+        return template.render([*prompt.messages, last], tools, finished=True)
+
+    whole = ending_with(message)
+    head, marked, closing = ending_with({"role": "assistant", "content": MARK}).partition(MARK)
+    # Some templates drop even the newest reply's thinking, which the model has to write all the same.
+    if squeezed(content := message["content"]) not in squeezed(whole[len(head) :]):
+        whole = ending_with(message | {"content": MARK}).replace(MARK, content)
+    wanted = [content, *(call["function"]["name"] for call in message.get("tool_calls", ()))]
+    text = next((whole[len(start) :] for start in (prompt.text, head) if whole.startswith(start)), None)
+    if text is None or not marked or not all(squeezed(part) in squeezed(text) for part in wanted):
+        text = spell_out([message], (), template.format, system=False)[0]["content"] + closing
+    elif whole.startswith(prompt.text):
+        return text, closing
+    begun = prompt.text[len(head) :].strip() if prompt.text.startswith(head) else ""  # Such as <think>.
+    return (text.lstrip()[len(begun) :].lstrip() if begun and text.lstrip().startswith(begun) else text), closing
+
+
+def _continuing(template: Template, before: str, text: str) -> list[int]:
+    """Encoded as it is after `before`, unless a token would span the two. The model cannot change its prompt."""
+    for lead in (before[-64:], "\n"):
+        known, tokens = template.encode(lead)[0], template.encode(lead + text)[0]
+        if tokens[: len(known)] == known:
+            return tokens[len(known) :]
+    return template.encode(text)[0]
+
+
+def _length(episode: Episode) -> int:
+    return max(len(row.tokens) for row in episode.rows)
+
+
+def _cut(template: Template, row: TokenRow, episode: Episode) -> TokenRow:
+    """As in a sampled episode: the prompt gives way down to its own limit, and then the tokens run out."""
+    skipped = max(0, min(len(row.tokens) - template.total, int(row.sampled.argmax()) - template.limit))
+    episode.prompt_cut |= skipped > 0
+    if len(row.tokens) - skipped > template.total:
+        episode.stop_reason = "length"
+    tokens = np.array(template.skip(row.tokens.tolist(), skipped)[: template.total], np.int64)
+    kept = slice(skipped, skipped + template.total)
+    return TokenRow(tokens, row.sampled[kept], row.logprobs[kept], row.versions[kept])
+
+
+def _newest_turns(template: Template, whole: Episode, tools: Sequence[Schema]) -> Episode | None:
+    messages = whole.messages
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+    def since(start: int) -> Episode:
+        kept = [m for index, m in enumerate(messages) if index >= start or m["role"] in ("system", "developer")]
+        episode = _play(template, whole.task, kept, tools)
+        episode.prompt_cut = True
+        return episode
+
+    first = bisect.bisect_left(starts, True, key=lambda start: _length(since(start)) <= template.total)
+    return since(starts[first]) if first < len(starts) else None

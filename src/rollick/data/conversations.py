@@ -1,0 +1,53 @@
+"""What a row must hold to be imitated: a conversation in which the assistant replies."""
+
+from typing import Any
+
+from rollick.data.rows import RowError, is_blank
+from rollick.types import Message
+
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def with_answer(prompt: Any, answer: Any) -> Any:
+    """The row's answer becomes the reply to a prompt that ends without one. It may be messages itself."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if answer is None or not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
+        return prompt
+    if messages[-1].get("role") == "assistant":
+        return prompt
+    replies = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    if not (isinstance(replies, list) and all(isinstance(reply, dict) for reply in replies)):
+        raise RowError(f"the answer is {answer!r:.80}. Give the reply as text, or as a list of messages")
+    return messages + replies
+
+
+def check_replies(messages: list[Message], added: int) -> None:
+    """The first `added` messages are not the row's own."""
+    if not any(message["role"] == "assistant" for message in messages):
+        raise RowError(
+            "the row has no reply to learn. Give it a list of messages with one whose role is `assistant`, "
+            "or set data.answer_key to the column that holds the reply"
+        )
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        name = f"message {index + 1 - added}"
+        if not index:
+            raise RowError(f"{name} is a reply to nothing. Put a user or system message before it")
+        if messages[index - 1]["role"] == "assistant":
+            raise RowError(f"{name} is the assistant's second in a row. Join the two")
+        if not isinstance(message["content"], str):
+            raise RowError(f"{name} is a reply with media, which the model cannot write. Move them to a user message")
+        if is_blank(message["content"]) and not message.get("tool_calls"):
+            raise RowError(f"{name} is an empty reply. Fill it in or remove the row")
+        if message.get("weight", 1) != 1:
+            raise RowError(f"{name} has a weight, and every reply counts alike. Remove the weight or the row")
+
+
+def read_switch(cell: Any) -> bool | None:
+    """An `enable_thinking` cell. To a template, the text `False` would be true."""
+    if is_blank(cell):
+        return None
+    if (truth := _TRUTH.get(str(cell).strip().lower())) is None:
+        raise RowError(f"enable_thinking is {cell!r:.40}. Give true or false, or leave it empty")
+    return truth
