@@ -49,7 +49,7 @@ def test_keyword_catch_all_gets_everything_and_args_win(pool):
             "stop_reason": "length",
             "solution_str": "hi",
             "ground_truth": "4",
-            "extra_info": {"n": 1, "num_turns": 2},
+            "extra_info": {"n": 1, "num_turns": 2, "tool_rewards": []},
             "data_source": "mine",
             "scale": 2,
         }

@@ -91,4 +91,4 @@ def test_a_reward_gets_what_it_names_and_nothing_else_is_sent(load):
 def test_turns_are_counted_as_verl_does(roles, replies, turns):
     messages = [{"role": {"u": "user", "a": "assistant", "t": "tool"}[role]} for role in roles]
     attempt = dataclasses.replace(episode([1], [2]), messages=messages, counts={"turns": replies})
-    assert PARAMETERS["extra_info"](attempt) == {"num_turns": turns}
+    assert PARAMETERS["extra_info"](attempt) == {"num_turns": turns, "tool_rewards": []}

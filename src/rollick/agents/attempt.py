@@ -66,6 +66,7 @@ class Attempt:
         self.messages = opening.task.messages
         self._ledger = Ledger(stage.template, sampling.stop_tokens, keep_history=stage.config.history == "keep")
         self._texts: list[tuple[str, str]] = []
+        self._tool_rewards: list[float] = []
         self._cut_off = self._prompt_cut = self._closed = False
         self._lock = asyncio.Lock()
         self._working: set[asyncio.Task[Any]] = set()
@@ -128,6 +129,7 @@ class Attempt:
             return []
         async with self._busy():
             outputs = await asyncio.gather(*(self._use(index, call) for index, call in enumerate(reply.calls)))
+        self._tool_rewards += [output.reward for output in outputs]
         return [
             {"role": "tool", "tool_call_id": self._call_id(index, -1), "name": call.name, "content": output.content}
             for index, (call, output) in enumerate(zip(reply.calls, outputs, strict=True))
@@ -141,8 +143,12 @@ class Attempt:
 
     def episode(self, group: int, repeat: int) -> Episode:
         rows, several = self._ledger.rows(), len(self._texts) > 1
+        task = self.opening.task
+        if self.stage.toolbox.gives_rewards and isinstance(info := task.columns.get("extra_info") or {}, dict):
+            info = info | {"tool_rewards": list(self._tool_rewards)}  # Where verl's rewards look for them.
+            task = dataclasses.replace(task, columns={**task.columns, "extra_info": info})
         return Episode(
-            self.opening.task,
+            task,
             group,
             repeat,
             self._seed,

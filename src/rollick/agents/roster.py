@@ -40,7 +40,8 @@ class Roster:
         self.loaded: Modules = {}
         self._side, self._endpoint = SideLoop(), Endpoint()
         self.toolbox = Toolbox(tools, self._side, self.loaded)
-        self.default = {"auto": "tool_loop" if tools.functions else "single_turn"}.get(config.function, config.function)
+        auto = "tool_loop" if self.toolbox.schemas else "single_turn"
+        self.default = auto if config.function == "auto" else config.function
         self._agents: dict[str, Agent] = dict(BUILT_IN)
         for name in dict.fromkeys([self.default, *config.others]):
             if name not in BUILT_IN:
@@ -70,9 +71,8 @@ class Roster:
         if tool_loop in used and not self.toolbox.schemas:
             raise InputError("The tool loop has no tools. List them in tools.functions, as file.py:function.")
         if used == {single_turn} and self.toolbox.schemas:
-            raise InputError(
-                "tools.functions is set, and the single_turn agent runs none. Set agent.function=tool_loop."
-            )
+            setting = "tools.functions" if self.toolbox.config.functions else "tools.config"
+            raise InputError(f"{setting} is set, and the single_turn agent runs none. Set agent.function=tool_loop.")
 
     def tools_for(self, task: Task) -> list[Schema]:
         """A row's own tools replace the configured ones."""
@@ -80,7 +80,11 @@ class Roster:
         for name in (tool["function"]["name"] for tool in task.tools or ()):
             if agent is tool_loop and name not in self.toolbox.schemas:
                 raise InputError(f"the row offers the tool {name!r:.80}, which cannot run. Add it to tools.functions.")
-        return task.tools or ([] if agent is single_turn else list(self.toolbox.schemas.values()))
+        schemas, info = {} if agent is single_turn else self.toolbox.schemas, task.columns.get("extra_info")
+        chosen = info.get("tool_selection") if isinstance(info, dict) else None  # As in verl.
+        if schemas and chosen and not (isinstance(chosen, list) and all(name in list(schemas) for name in chosen)):
+            raise InputError(f"extra_info.tool_selection is {chosen!r:.80}. List some of {', '.join(schemas)}.")
+        return task.tools or [schemas[name] for name in dict.fromkeys(chosen if schemas and chosen else schemas)]
 
     async def run(
         self, stage: Stage, opening: Opening, sampling: Sampling, group: int, repeat: int, seed: int

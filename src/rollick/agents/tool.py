@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import typing
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,9 +28,40 @@ class Output(NamedTuple):
     content: Any
     failure: str | None = None
     """For the user, where the tool raised an error or was stopped."""
+    reward: float = 0.0
+    """For the step, from one of verl's tools."""
 
 
-class Tool:
+class AnyTool(ABC):
+    name: str
+    source: str | None = None
+    """As `file.py:function`, for those that are functions."""
+    is_async = wants_task = False
+    _config: ToolsConfig
+
+    @abstractmethod
+    def schema(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def start(self, arguments: dict[str, Any], task: Task | None) -> Any:
+        """The result, or a coroutine that gives it."""
+
+    def refusal(self, arguments: dict[str, Any]) -> str | None:
+        """What is wrong with these arguments, in words for the model."""
+        return None
+
+    def output(self, result: Any) -> Output:
+        items = result if isinstance(result, list | tuple) else [result]
+        pictures = [_picture(item) for item in items if isinstance(item, Image.Image)]
+        rest = [item for item in items if not isinstance(item, Image.Image)] if pictures else [result]
+        text = capped("\n".join(map(_text, rest)), self._config)
+        return Output([*pictures, {"type": "text", "text": text}] if pictures else text)
+
+    def failed(self, error: BaseException) -> Output:
+        return Output(capped(plain(f"Error: {type(error).__name__}: {error}"), self._config), user_traceback(error))
+
+
+class Tool(AnyTool):
     def __init__(self, name: str, config: ToolsConfig, loaded: Modules) -> None:
         self.function: Callable[..., Any] = load_function(name, "tool", loaded=loaded)
         given = self.function
@@ -38,7 +70,7 @@ class Tool:
         if inspect.isfunction(call := type(inner).__call__) and not hasattr(inner, "__wrapped__"):
             inner, self._doc = call, inspect.cleandoc(call.__doc__ or self._doc)
         self.name, self.is_async = name.rpartition(":")[2], inspect.iscoroutinefunction(inner)
-        self._config = config
+        self.source, self._config = name, config
         if inspect.isasyncgenfunction(inner):
             raise InputError(f"The tool {name} yields its output. Return it instead.")
         if not self._doc:
@@ -50,6 +82,7 @@ class Tool:
                 if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) or p.name not in hints:
                     raise InputError(f"The tool {name} has the parameter `{p}`. Give each a name and a type hint.")
             self._task_names = [p.name for p in parameters if hints[p.name] in (Task, Task | None)]
+            self.wants_task = bool(self._task_names)
             # Under made-up names, since a model's own attributes, such as `copy`, cannot be fields.
             fields: dict[str, Any] = {
                 f"p_{p.name}": (
@@ -85,7 +118,6 @@ class Tool:
         }
 
     def refusal(self, arguments: dict[str, Any]) -> str | None:
-        """What is wrong with these arguments, in words for the model."""
         try:
             self._arguments.model_validate(arguments)
         except pydantic.ValidationError as error:
@@ -99,28 +131,14 @@ class Tool:
         checked = {name.removeprefix("p_"): value for name, value in self._arguments.model_validate(arguments)}
         return self.function(**checked, **dict.fromkeys(self._task_names, task))
 
-    @property
-    def wants_task(self) -> bool:
-        return bool(self._task_names)
-
-    def output(self, result: Any) -> Output:
-        items = result if isinstance(result, list | tuple) else [result]
-        pictures = [_picture(item) for item in items if isinstance(item, Image.Image)]
-        rest = [item for item in items if not isinstance(item, Image.Image)] if pictures else [result]
-        text = capped("\n".join(map(_text, rest)), self._config)
-        return Output([*pictures, {"type": "text", "text": text}] if pictures else text)
-
-    def failed(self, error: BaseException) -> Output:
-        return Output(capped(plain(f"Error: {type(error).__name__}: {error}"), self._config), user_traceback(error))
-
 
 class InWorker:
     """Calls the tools that are not async, in a process that can be killed."""
 
-    def __init__(self, names: Sequence[str], config: ToolsConfig) -> None:
-        loaded: Modules = {}
-        self._tools = {tool.name: tool for tool in (Tool(name, config, loaded) for name in names)}
+    def __init__(self, load: Callable[[], Sequence[AnyTool]]) -> None:
         self._runner = asyncio.Runner()
+        self._runner.get_loop()  # Now, so that clients which the tools make belong to the loop that will run them.
+        self._tools = {tool.name: tool for tool in load()}
 
     def __call__(self, call: tuple[str, dict[str, Any], Task | None, int]) -> Output:
         name, arguments, task, seed = call

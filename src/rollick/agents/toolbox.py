@@ -8,7 +8,8 @@ from queue import LifoQueue
 from typing import Any
 
 from rollick.agents.side_loop import SideLoop, finishes
-from rollick.agents.tool import InWorker, Output, Tool
+from rollick.agents.tool import AnyTool, InWorker, Output
+from rollick.agents.verl_tools import VerlTool, load_tools
 from rollick.chat.formats import Call
 from rollick.config.agent import ToolsConfig
 from rollick.errors import InputError, RunError
@@ -20,13 +21,14 @@ from rollick.usercode.worker import Worker
 class Toolbox:
     def __init__(self, config: ToolsConfig, side: SideLoop, loaded: Modules) -> None:
         self.config, self._side = config, side
-        tools = [Tool(name, config, loaded) for name in config.functions]
+        tools = load_tools(config, loaded)
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
-            raise InputError("tools.functions has two tools of one name. The model calls them by name, so rename one.")
+            raise InputError("There are two tools of one name. The model calls them by name, so rename one.")
         self.schemas = {tool.name: tool.schema() for tool in tools}
-        blocking = [name for name, tool in zip(config.functions, tools, strict=True) if not tool.is_async]
-        make = functools.partial(InWorker, blocking, config)
+        self.gives_rewards = any(isinstance(tool, VerlTool) for tool in tools)
+        blocking = config.model_copy(update={"functions": [t.source for t in tools if t.source and not t.is_async]})
+        make = functools.partial(InWorker, functools.partial(load_tools, blocking, {}))
         self._workers = [Worker(make, "tool", config.timeout, "tools.timeout") for _ in range(config.workers)]
         self._idle: LifoQueue[Worker] = LifoQueue()  # Last in, first out: a worker starts only if the others are busy.
         for worker in self._workers:
@@ -75,7 +77,7 @@ class Toolbox:
             self._idle.put(worker)
 
 
-async def _awaited(tool: Tool, arguments: dict[str, Any], task: Task | None) -> Output:
+async def _awaited(tool: AnyTool, arguments: dict[str, Any], task: Task | None) -> Output:
     try:
         return tool.output(await tool.start(arguments, task))
     except (Exception, SystemExit) as error:

@@ -16,8 +16,8 @@ class RewardPart(Section):
 
 class RewardConfig(Section):
     function: str = "auto"
-    """`file.py:function`, or a built-in reward: `math`, `gsm8k`, `math_dapo`, `exact`, `overlong`, or `auto`, which
-    chooses by each row's source. It alone says whether a reply is right."""
+    """`file.py:function`, or a built-in reward: `math`, `gsm8k`, `math_dapo`, `exact`, `overlong`, `none`, which
+    always abstains, or `auto`, which chooses by each row's source. It alone says whether a reply is right."""
     args: dict[str, Any] = {}
     """Further keyword arguments for the function."""
     weight: float = 1.0

@@ -57,4 +57,5 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "math_dapo": math_dapo,
     "exact": _exact,
     "overlong": overlong,
+    "none": lambda: None,
 }

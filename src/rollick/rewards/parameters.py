@@ -10,7 +10,7 @@ from rollick.usercode.loading import plain
 
 def _extra_info(episode: Episode) -> Any:
     info = episode.task.columns.get("extra_info") or {}
-    return info | {"num_turns": _num_turns(episode)} if isinstance(info, dict) else info
+    return {"tool_rewards": []} | info | {"num_turns": _num_turns(episode)} if isinstance(info, dict) else info
 
 
 def _num_turns(episode: Episode) -> int:

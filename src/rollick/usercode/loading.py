@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from rollick.errors import InputError
+from rollick.usercode.verl_imports import check_imports, explain_failure
 
 Modules = dict[str, ModuleType]
 
@@ -24,10 +25,7 @@ def load_function(name: str, what: str, built_in: Iterable[str] = (), loaded: Mo
     if not file or not attribute:
         choices = f", or one of {', '.join(built_in)}" if built_in else ""
         raise InputError(f"There is no {what} {name!r}. Write file.py:function{choices}.")
-    loaded = {} if loaded is None else loaded
-    if file not in loaded:
-        loaded[file] = _run_file(Path(file), what)
-    module = loaded[file]
+    module = load_file(file, what, {} if loaded is None else loaded)
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
         own = [k for k, v in vars(module).items() if callable(v) and getattr(v, "__module__", "") == module.__name__]
@@ -35,10 +33,17 @@ def load_function(name: str, what: str, built_in: Iterable[str] = (), loaded: Mo
     return function
 
 
+def load_file(file: str, what: str, loaded: Modules) -> ModuleType:
+    if file not in loaded:
+        loaded[file] = _run_file(Path(file), what)
+    return loaded[file]
+
+
 def _run_file(path: Path, what: str) -> ModuleType:
     if not path.is_file():
         raise InputError(f"There is no {what} file {path}. Check the path.")
     sys.path.insert(0, str(path.parent))
+    check_imports(path)
     # Under its own name, so that siblings and pickle find this very module, unless that would replace another.
     loader = SourceFileLoader(f"rollick_{path.stem}" if path.stem in sys.modules else path.stem, str(path))
     spec = spec_from_loader(loader.name, loader)
@@ -48,6 +53,7 @@ def _run_file(path: Path, what: str) -> ModuleType:
         # From source: cached bytecode can hide an edit made within the same second.
         exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     except (Exception, SystemExit) as error:
+        explain_failure(error)
         raise InputError(f"The {what} file {path} did not load. Fix this error:\n{user_traceback(error)}") from None
     return module
 
