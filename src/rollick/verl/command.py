@@ -1,0 +1,123 @@
+"""`python -m rollick.verl`: its options, its report, and the run."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollick.config.load import dump_config, load_config
+from rollick.config.schema import Config
+from rollick.doctor import preflight
+from rollick.errors import InputError
+from rollick.report.console import Console
+from rollick.verl import learning, running
+from rollick.verl.hydra import read_overrides
+from rollick.verl.script import HARMLESS, MAPPED, STOPS, UNNECESSARY, Script
+
+USAGE = """Usage: python -m rollick.verl [key=value ...] [--dry-run]
+
+Train with the overrides of a script for verl.trainer.main_ppo.
+
+  --dry-run   Print what becomes of each key, and the equal rollick config. Read no files, and train nothing."""
+_CONFIGS = {"ppo_trainer": [], "ppo_megatron_trainer": ["model_engine=megatron"]}
+_OWN_CONFIG = "rollick reads no Hydra config files. Give the settings of yours as key=value, and remove the option."
+
+
+def run(arguments: Sequence[str]) -> None:
+    if not arguments or {"-h", "--help"} & {*arguments}:
+        print(USAGE)
+        return
+    overrides, console = read_overrides(_without_options(arguments)), Console()
+    script = translate(overrides)
+    if "--dry-run" in arguments:
+        print(report(script), flush=True)  # As comments, so that the whole output is a config file.
+        print(dump_config(to_config(script)), end="")
+        return
+    try:  # Before the seconds that importing torch takes.
+        config = to_config(script)
+        _check_folder(Path(config.check_for_training()), script["trainer.resume_mode"])
+    except InputError:
+        console.note(report(script))
+        raise
+    if config.runtime.kind == "local" and config.model.device == "auto" and not _has_gpus():
+        config = to_config(script := translate(overrides, has_gpus=False))
+        console.warn_once(
+            "verl", "This machine has no GPU, so the run takes one process in place of the script's GPUs."
+        )
+    console.note(report(script))
+    for finding in preflight(config):
+        console.warn_once(finding.name, str(finding))
+    from rollick import build
+
+    build.train(config, console)
+
+
+def translate(overrides: Mapping[str, Any], has_gpus: bool = True) -> Script:
+    script = Script(overrides)
+    running.hardware(script, has_gpus)
+    for part in (running.data, running.sampling, running.tools, running.records):
+        part(script)
+    for part in (learning.algorithm, learning.optimizer, learning.critic, learning.reward):
+        part(script)
+    return script
+
+
+def report(script: Script) -> str:
+    verdicts, lines = list(script.verdicts()), []
+    for heading in (MAPPED, UNNECESSARY, HARMLESS, STOPS):
+        sign = " ->" if heading == MAPPED else ":"
+        found = [f"#   {override}{sign} {why}" for kind, override, why in verdicts if kind == heading]
+        lines += [f"# {heading} ({len(found)})", *found] if found else []
+    return "\n".join(lines) + "\n"
+
+
+def to_config(script: Script) -> Config:
+    if stops := [f"  {override}: {why}" for kind, override, why in script.verdicts() if kind == STOPS]:
+        raise InputError(
+            "\n".join(["rollick would not learn what verl does with these. Change or remove them.", *stops])
+        )
+    try:
+        config = load_config(None, [f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in script.settings.items()])
+        config.check_for_training()
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThose are rollick's names. The report says which of verl's keys gave each."
+        ) from None
+    return config
+
+
+def _without_options(arguments: Sequence[str]) -> list[str]:
+    words, overrides = iter(arguments), []
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option in ("--config-name", "-cn", "--config-path", "-cp"):
+            value = value if equals else next(words, "")
+            if option in ("--config-name", "-cn") and value.removesuffix(".yaml") in _CONFIGS:
+                overrides[:0] = _CONFIGS[value.removesuffix(".yaml")]
+            elif option in ("--config-name", "-cn") or not re.fullmatch(r"(\./|(.*/)?verl/trainer/)?config/?", value):
+                raise InputError(f"{option} {value}: {_OWN_CONFIG}")
+        elif word.startswith("-") and word != "--dry-run":
+            raise InputError(f"There is no option {option}. There are --dry-run, --config-name and --config-path.")
+        elif word != "--dry-run":
+            overrides.append(word)
+    return overrides
+
+
+def _check_folder(folder: Path, resume_mode: str) -> None:
+    if (folder / "latest_checkpointed_iteration.txt").exists() and resume_mode == "auto":
+        raise InputError(
+            f"{folder} holds a run of verl's, which rollick cannot resume. Set another trainer.default_local_dir. "
+            "To go on from its weights, merge them with verl.model_merger, and give that as the model's path."
+        )
+    if (folder / "run.json").exists() and resume_mode == "disable":
+        raise InputError(
+            f"{folder} holds a run, and rollick never overwrites one. Set another trainer.default_local_dir, "
+            "or trainer.resume_mode=auto."
+        )
+
+
+def _has_gpus() -> bool:
+    from rollick.devices import choose_placement
+
+    return choose_placement("auto", "float32").device.type in ("cuda", "npu")

@@ -1,0 +1,136 @@
+"""From verl's keys to the settings of the data, the samplers, the tools, the hardware and the run's folder."""
+
+from rollick.errors import InputError
+from rollick.verl.script import HARMLESS, Script
+
+_ENGINES = {"vllm": "vllm", "sglang": "sglang", "hf": "torch", "torch": "torch"}
+_TURNS = "rollout.multi_turn"
+
+
+def data(script: Script) -> None:
+    if not script["model.path"]:
+        raise InputError("actor_rollout_ref.model.path is not set. Give a model's folder, or its name on the Hub.")
+    script.copy({"model.path": "model.path", "data.train": "data.train_files", "seed": "data.seed"})
+    script.copy({"data.prompt_key": "data.prompt_key", "data.source_key": "data.reward_fn_key"})
+    script.copy({"data.shuffle": "data.shuffle"})
+    script.put("data.answer_key", "reward_model.ground_truth")
+    script.copy_section("model.chat_template_args", "data.apply_chat_template_kwargs")
+    script.copy_section("model.processor_args", "data.mm_processor_kwargs")
+    for ours, name in (("data.max_prompt_tokens", "prompt"), ("rollout.max_new_tokens", "response")):
+        script.copy({ours: f"rollout.{name}_length" if script[f"rollout.{name}_length"] else f"data.max_{name}_length"})
+    if script["data.filter_overlong_prompts"]:
+        script.put("data.overlong", "drop", "data.filter_overlong_prompts")
+    else:
+        overlong = script.choose("data.truncation", {"error": "error", "left": "left"})
+        script.put("data.overlong", overlong, "data.truncation data.filter_overlong_prompts")
+
+
+def sampling(script: Script) -> None:
+    _draw(script, "rollout", "rollout")
+    script.copy({"rollout.temperature": "rollout.temperature"})
+    script.copy({"rollout.ignore_eos": "rollout.ignore_eos", "rollout.max_batch": "rollout.max_num_seqs"})
+    if not script["trainer.val_before_train"] and script["trainer.test_freq"] <= 0:
+        script.put("data.val", [], "trainer.val_before_train trainer.test_freq")
+        script.leave("data.val_files rollout.val_kwargs.*", "the run never validates")
+        return
+    script.copy({"data.val": "data.val_files"})
+    script.put("val.every", max(script["trainer.test_freq"], 0), "trainer.test_freq")
+    if not script["trainer.val_before_train"]:
+        script.leave("trainer.val_before_train", "rollick always validates before the first step", HARMLESS)
+    script.leave("trainer.val_before_train", "rollick always validates before the first step")
+    script.copy({"val.temperature": "rollout.val_kwargs.temperature"})
+    if script["rollout.val_kwargs.temperature"]:
+        _draw(script, "val", "rollout.val_kwargs")
+    script.leave("rollout.val_kwargs.n rollout.val_kwargs.top_?", "validation is greedy, so a prompt has one reply")
+
+
+def _draw(script: Script, ours: str, theirs: str) -> None:
+    script.copy({f"{ours}.samples": f"{theirs}.n", f"{ours}.top_p": f"{theirs}.top_p"})
+    script.put(f"{ours}.top_k", max(script[f"{theirs}.top_k"], 0), f"{theirs}.top_k")
+
+
+def tools(script: Script) -> None:
+    key = "rollout.agent.default_agent_loop"
+    loops = {"single_turn_agent": "single_turn", "tool_agent": "tool_loop"}
+    script.put("agent.function", script.choose(key, loops), key)
+    script.copy({"tools.config": f"{_TURNS}.tool_config_path", "tools.functions": f"{_TURNS}.function_tool_path"})
+    if not script.settings.keys() & {"tools.config", "tools.functions"}:
+        return
+    script.put("agent.history", "keep")
+    replies, results = script[f"{_TURNS}.max_assistant_turns"], script[f"{_TURNS}.max_user_turns"]
+    if limits := [limit for limit in (replies, results and results + 1) if limit]:
+        script.put("agent.max_turns", min(limits), f"{_TURNS}.max_assistant_turns {_TURNS}.max_user_turns")
+    script.copy({"tools.max_calls": f"{_TURNS}.max_parallel_calls"})
+    script.copy({"tools.max_output": f"{_TURNS}.max_tool_response_length"})
+    for ours, name, choices in (
+        ("tools.format", "format", {"hermes": "hermes", "qwen3_coder": "qwen3_coder"}),
+        ("tools.keep", "tool_response_truncate_side", {"middle": "ends", "left": "tail", "right": "head"}),
+    ):
+        script.put(ours, script.choose(f"{_TURNS}.{name}", choices), f"{_TURNS}.{name}")
+
+
+def hardware(script: Script, has_gpus: bool) -> None:
+    """How the work is split never changes what is learnt, so without GPUs it is not split."""
+
+    def spread(ours: str, value: int, sources: str) -> None:
+        if has_gpus:
+            script.put(ours, value, sources)
+        script.leave(sources, "this machine has no GPU, so one process does the work", HARMLESS)
+
+    devices = {"cuda": "auto", "npu": "npu", "cpu": "cpu"}
+    script.put("model.device", script.choose("trainer.device", devices), "trainer.device")
+    gpus = script["trainer.n_gpus_per_node"] * script["trainer.nnodes"]
+    spread("train.ranks", gpus, "trainer.n_gpus_per_node trainer.nnodes")
+    if script["trainer.nnodes"] > 1:
+        script.put("runtime.kind", "ray", "trainer.nnodes")
+        script.put("runtime.address", "auto", "trainer.nnodes")
+
+    learners = {"fsdp": "torch", "fsdp2": "torch", "megatron": "megatron"}
+    named = {script.choose("actor.strategy", learners), script.choose("model_engine", {"dp": "torch"} | learners)}
+    script.put("train.backend", "megatron" if "megatron" in named else "torch", "actor.strategy model_engine")
+    if "megatron" in named:
+        for name in ("tensor", "pipeline"):
+            key = f"actor.megatron.{name}_model_parallel_size"
+            spread(f"train.{name}_parallel", script[key], key)
+        key = "actor.megatron.override_transformer_config.recompute_granularity"
+        script.put("train.activation_checkpointing", bool(script[key]), key)
+    else:
+        script.leave("*.megatron.*", "the learner is not Megatron")
+        script.copy({"train.activation_checkpointing": "model.enable_gradient_checkpointing"})
+        spread("train.offload", script["actor.fsdp_config.offload_policy"], "actor.fsdp_config.offload_policy")
+    if script["actor.use_dynamic_bsz"]:
+        key = "actor.ppo_max_token_len_per_gpu"
+        script.put("train.micro_batch_tokens", script[key], f"{key} actor.use_dynamic_bsz")
+
+    engine, key = script.choose("rollout.name", _ENGINES), "rollout.tensor_model_parallel_size"
+    script.put("rollout.engine", engine, "rollout.name")
+    if engine == "torch":
+        script.leave(key, "the built-in sampler runs on one device")
+    elif script[key] < 1 or (has_gpus and gpus % script[key]):
+        script.stop(key, f"it must divide the run's {gpus} GPUs")
+    else:
+        spread("rollout.replicas", gpus // script[key], key)
+        if has_gpus:
+            script.put("rollout.engine_args", {"tensor_parallel_size": script[key]}, key)
+        script.copy_section("rollout.engine_args", f"rollout.engine_kwargs.{engine}")
+    script.leave("rollout.engine_kwargs.*", "it is for another engine")
+
+
+def records(script: Script) -> None:
+    names = "trainer.project_name trainer.experiment_name"
+    key = "trainer.default_local_dir"
+    script.put("run_dir", script[key], key if key in script else names)
+    script.put("train.save_every", max(script["trainer.save_freq"], 0), "trainer.save_freq")
+    script.copy({"train.keep_checkpoints": "trainer.max_actor_ckpt_to_keep"})
+    script.choose("trainer.resume_mode", {"auto": None, "disable": None})
+    script.leave("trainer.resume_mode", "a run resumes from its own folder. With disable, that must hold no run yet")
+    script.put("report.verl_names", True)
+    trackers(script)
+
+
+def trackers(script: Script) -> None:
+    """The one place for `trainer.logger`, and for the names that a tracker would file the run under."""
+    if any(name != "console" for name in script["trainer.logger"]):
+        script.leave("trainer.logger", "metrics go only to the console and to metrics.jsonl", HARMLESS)
+    script.leave("trainer.logger", "metrics always go to the console and to metrics.jsonl")
+    script.leave("trainer.project_name trainer.experiment_name", "trainer.default_local_dir names the run")

@@ -1,0 +1,123 @@
+"""A script's overrides, and what became of each."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rollick.errors import InputError
+from rollick.verl import keys
+from rollick.verl.hydra import resolve
+from rollick.verl.keys import DEFAULTS, full
+
+MAPPED, UNNECESSARY, HARMLESS, STOPS = "Mapped", "Unnecessary", "Unsupported, but harmless", "Unsupported"
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_NULLABLE = "*.val_files *.clip_ratio_low *.clip_ratio_high *.lr_warmup_steps *.max_num_gen_batches"
+
+
+def _fits(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, full(pattern)) for pattern in patterns.split())
+
+
+class Script:
+    def __init__(self, overrides: Mapping[str, Any]) -> None:
+        self.settings: dict[str, Any] = {}
+        """rollick's, by dotted key."""
+        self._spelling: dict[str, str] = {}
+        self._verdicts: dict[str, tuple[str, str]] = {}
+        self._values = {key: None if isinstance(value, type) else value for key, value in DEFAULTS.items()}
+        for written, value in overrides.items():
+            old = next((old for old in keys.OLDER if f"{written}.".startswith(f"{old}.")), "")
+            key = keys.OLDER.get(old, "") + written.removeprefix(old)
+            if old and value is None:  # That is verl's default for an older spelling, and gives way to the newer.
+                key, self._verdicts[written] = written, (UNNECESSARY, "it is verl's default")
+            if key in self._spelling and self._values[key] != value:
+                raise InputError(f"{self._spelling[key]} and {written} are one setting, and differ. Keep one.")
+            self._values[key] = self._values[written] = value
+            self._spelling[key] = written
+
+    def __contains__(self, key: str) -> bool:
+        return full(key) in self._spelling
+
+    def __getitem__(self, key: str) -> Any:
+        """What verl would use, checked against the type of its default."""
+        key = full(key)
+        value, default = resolve(key, self._values), DEFAULTS[key]
+        kind = default if isinstance(default, type) else type(default)
+        if value is None and (kind is default or _fits(key, _NULLABLE)):
+            return None
+        if type(value) is kind and kind is not float:
+            return value
+        if kind is list and isinstance(value, str):
+            return [value]
+        is_number = type(value) in (int, float) and math.isfinite(value)
+        if is_number and (kind in (float, str) or (kind is int and value == int(value))):
+            return kind(value)
+        raise InputError(f"{self._spelling.get(key, key)} cannot be {json.dumps(value):.80}. Give {_KINDS[kind]}.")
+
+    def put(self, ours: str, value: Any, sources: str = "") -> None:
+        """Gives one of rollick's settings, from these keys."""
+        self.settings[ours] = value
+        for key in map(full, sources.split()):
+            kind, before = self._verdicts.get(key, (MAPPED, ""))
+            if kind == MAPPED:
+                self._verdicts[key] = MAPPED, f"{before} {ours}={json.dumps(value)}".strip()
+
+    def copy(self, pairs: Mapping[str, str]) -> None:
+        for ours, key in pairs.items():
+            if self[key] is not None:
+                self.put(ours, self[key], key)
+
+    def copy_section(self, ours: str, section: str) -> None:
+        """For one whose keys are the user's own."""
+        tree: dict[str, Any] = {}
+        inside = [key for key in self._spelling if key.startswith(f"{full(section)}.")]
+        for key in inside:
+            *parents, name = key.removeprefix(f"{full(section)}.").split(".")
+            branch = tree
+            for parent in parents:
+                if not isinstance(branch.get(parent), dict):
+                    branch[parent] = {}
+                branch = branch[parent]
+            branch[name] = resolve(key, self._values)
+        if tree:
+            self.put(ours, self.settings.get(ours, {}) | tree, " ".join(inside))
+
+    def choose(self, key: str, choices: Mapping[str, Any]) -> Any:
+        """Any other value stops the run. The first choice stands in, so that the report can be finished."""
+        if self[key] not in choices:
+            self.stop(key, f"rollick has {', '.join(choices)}")
+        return choices.get(self[key], next(iter(choices.values())))
+
+    def stop(self, key: str, why: str) -> None:
+        self._spelling.setdefault(full(key), full(key))
+        self._verdicts[full(key)] = STOPS, why
+
+    def leave(self, patterns: str, why: str, kind: str = UNNECESSARY) -> None:
+        for key in self._spelling:
+            if _fits(key, patterns):
+                self._verdicts.setdefault(key, (kind, why))
+
+    def verdicts(self) -> Iterable[tuple[str, str, str]]:
+        """For each key: its kind, the override, and what it became or why it did not."""
+        for key, written in self._spelling.items():
+            kind, why = self._verdicts.get(key) or self._look_up(key)
+            yield kind, f"{written}={json.dumps(self._values[key]):.120}", why
+
+    def _look_up(self, key: str) -> tuple[str, str]:
+        if key in DEFAULTS:
+            self[key]  # A value of the wrong type is a mistake even here.
+            return UNNECESSARY, "with the other settings it has no effect, in verl too"
+        for patterns, allowed in keys.ONLY.items():
+            if _fits(key, patterns):
+                if resolve(key, self._values) in (None, [], *allowed):
+                    return UNNECESSARY, "it is verl's default"
+                return STOPS, f"rollick has only verl's default, {json.dumps(allowed[0] if allowed else None)}"
+        for kind, table in ((UNNECESSARY, keys.UNNECESSARY), (HARMLESS, keys.HARMLESS)):
+            for why, patterns in table.items():
+                if _fits(key, patterns):
+                    return kind, why
+        near = difflib.get_close_matches(key[:200], DEFAULTS, 1, 0.9)
+        return STOPS, "rollick does not know this key" + "".join(f". Did you mean {name}?" for name in near)

@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollick.errors import InputError
+from rollick.verl import command
+from tests.project import read_lines
+
+SCRIPT = Path(__file__).parents[2] / "examples/verl/gsm8k.sh"
+REWARD = """
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    assert data_source == "openai/gsm8k" and ground_truth == str(2 * extra_info["index"])
+    return {"score": sum(map(ord, solution_str)) % 7 / 7, "acc": extra_info["index"] == 0}
+"""
+
+
+def launch(folder, python, *arguments):
+    """The example script, with `python3` standing for a line of shell."""
+    (folder / "python3").write_text(f"#!/bin/sh\n{python}\n")
+    (folder / "python3").chmod(0o755)
+    variables = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "HOME": str(folder)}
+    return subprocess.run(["bash", SCRIPT, *arguments], env=variables, cwd=folder, capture_output=True, text=True)
+
+
+def test_a_dry_run_needs_no_files_no_gpus_and_no_torch(tmp_path):
+    done = launch(tmp_path, f'exec "{sys.executable}" -X importtime "$@"', "--dry-run")
+    assert done.returncode == 0 and "ranks: 8" in done.stdout
+    assert " rollick.verl" in done.stderr and " torch" not in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["python3"]
+
+
+def test_an_unsupported_key_exits_with_2_and_no_traceback(tmp_path):
+    done = launch(tmp_path, f'exec "{sys.executable}" "$@"', "algorithm.use_pf_ppo=True")
+    assert done.returncode == 2 and "algorithm.use_pf_ppo=true" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_script_trains_with_only_its_model_sizes_and_engine_changed(tmp_path, tiny_model, monkeypatch):
+    (data := tmp_path / "data/gsm8k").mkdir(parents=True)
+    rows = [
+        {
+            "data_source": "openai/gsm8k",
+            "prompt": [{"role": "user", "content": f"{index}+{index}?"}],
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": str(2 * index)},
+            "extra_info": {"split": "train", "index": index},
+        }
+        for index in range(9)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), data / "train.parquet")
+    pq.write_table(pa.Table.from_pylist(rows[:4]), data / "test.parquet")
+    (tmp_path / "reward.py").write_text(REWARD)
+    changes = [
+        *(f"actor_rollout_ref.model.path={tiny_model('llama')}", "actor_rollout_ref.rollout.name=hf"),
+        *("data.train_batch_size=4", "actor_rollout_ref.actor.ppo_mini_batch_size=2", "trainer.total_epochs=1"),
+        *("data.max_prompt_length=64", "data.max_response_length=6"),
+        "custom_reward_function.path=reward.py",  # A random model solves nothing, and so would learn nothing.
+    ]
+    arguments = launch(tmp_path, r"""printf '%s\n' "$@" """, *changes).stdout.splitlines()[2:]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "_has_gpus", lambda: False)
+    command.run(arguments)
+
+    lines = read_lines(tmp_path / "runs/gsm8k-verl/metrics.jsonl")
+    steps = [line for line in lines if "training/global_step" in line]
+    assert [(line["training/global_step"], line["updates/done"]) for line in steps] == [(1, 2), (2, 2)]
+    for line in steps:
+        episodes = read_lines(tmp_path / f"runs/gsm8k-verl/episodes/train_{line['step']}.jsonl")
+        rewards, tokens = [each["reward"] for each in episodes], [each["rows"][0]["tokens"] for each in episodes]
+        assert len(episodes) == 4 * 5 and line["actor/grad_norm"] > 0 and "actor/kl_loss" in line
+        assert (line["critic/score/max"], line["critic/rewards/min"]) == (max(rewards), min(rewards))
+        assert line["perf/total_num_tokens"] == sum(map(len, tokens))
+    for line in (lines[0], lines[-1]):
+        assert line["val-core/openai/gsm8k/acc/mean@1"] == 0.25
+        assert line["val-aux/openai/gsm8k/reward/mean@1"] == pytest.approx(line["val/reward"])
+
+    with pytest.raises(InputError, match="never overwrites"):
+        command.run([*arguments, "trainer.resume_mode=disable"])
+
+
+def test_a_folder_with_checkpoints_of_verl_is_not_started_afresh(tmp_path):
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("20")
+    with pytest.raises(InputError, match="cannot resume"):
+        command.run(["actor_rollout_ref.model.path=some/model", f"trainer.default_local_dir={tmp_path}"])
