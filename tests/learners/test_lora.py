@@ -76,21 +76,22 @@ def test_adapters_start_alike_whatever_the_layout_dtype_and_random_state(ranks, 
 @LAYOUTS
 def test_in_bfloat16_only_adapters_have_masters_and_a_resume_is_exact(ranks, tiny_model, tmp_path, layout):
     path, batch = tiny_model(), pack(mixed_episodes(), True)
-    learner = ranks.learner(layout, path, lora=LORA, dtype="bfloat16", lr=0.02)
+    lora = LoraConfig(rank=4, alpha=5)  # Two ranks share it with no padding.
+    learner = ranks.learner(layout, path, lora=lora, dtype="bfloat16", lr=0.02)
     start = learner.score(batch)
     learner.step(batch)
     masters = saved(learner, tmp_path / "1")
     assert all((each != each.bfloat16()).any() for name, each in masters.items() if "/" not in name)
     same(learner.score(batch, True), start)
-    exact = ranks.learner(ONE, path, lora=LORA)
+    exact = ranks.learner(ONE, path, lora=lora)
     exact.load(tmp_path / "1")
     assert 5 * abs(learner.score(batch) - exact.score(batch)).mean() < abs(start - exact.score(batch)).mean()
     if layout is FSDP:
         spec = read_spec(path)
-        assert sum(learner.on_all(inside.weight_bytes)) == 2 * spec.count_parameters() + 4 * count_adapters(spec, LORA)
+        assert sum(learner.on_all(inside.weight_bytes)) == 2 * spec.count_parameters() + 4 * count_adapters(spec, lora)
     learner.step(batch)
     expected = saved(learner, tmp_path / "2")
-    resumed = ranks.learner(layout, path, lora=LORA, dtype="bfloat16", lr=0.02)
+    resumed = ranks.learner(layout, path, lora=lora, dtype="bfloat16", lr=0.02)
     resumed.load(tmp_path / "1")
     resumed.step(batch)
     same(saved(resumed, tmp_path / "again"), expected)
