@@ -1,11 +1,14 @@
+import io
 import json
 import re
 import sys
 
 import pytest
+from PIL import Image
 
 from rollick import verl_compat
 from rollick.agents.roster import Roster
+from rollick.agents.verl_tools import load_tools
 from rollick.errors import InputError
 from rollick.rewards.parameters import PARAMETERS
 from rollick.usercode.loading import load_function
@@ -209,3 +212,10 @@ def test_gsm8ks_options():
     score = verl_compat.gsm8k.compute_score
     assert [score(text, "4", format_score=0.1) for text in ("#### 4", "#### 5", "4")] == [1, 0.1, 0]
     assert score("3 or 4 .", "4", method="flexible", score=2) == 2
+
+
+def test_a_responses_pictures_come_before_its_text(tmp_path):
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    tool = load_tools(config_with(f"tools.functions={tmp_path / 'f.py'}").tools, {})[0]
+    picture, text = tool.output(verl_compat.ToolResponse(text="a", image=[Image.new("L", (3, 2))])).content
+    assert (Image.open(io.BytesIO(picture["image"])).size, text) == ((3, 2), {"type": "text", "text": "a"})

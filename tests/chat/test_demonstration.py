@@ -15,7 +15,8 @@ CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": {
 # Like Qwen3's: only the newest reply shows its thinking, even if it has none.
 THINKING = (
     "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}"
-    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content.split('</think>')[-1] }}</s>{{ '\\n' }}"
+    "<think>{{ m.reasoning_content or m.content.rpartition('</think>')[0].split('<think>')[-1] }}</think>"
+    "{% endif %}{{ m.content.split('</think>')[-1] }}</s>{{ '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
@@ -86,8 +87,9 @@ def test_it_is_the_episode_in_which_the_model_gave_those_replies(tmp_path, sourc
         assert (row.tokens.tolist(), row.sampled.tolist()) == (sampled.tokens.tolist(), sampled.sampled.tolist())
 
 
-def test_each_reply_keeps_its_thinking_and_sees_none_of_the_earlier():
-    task = talk("q1", {"content": "a1", "reasoning_content": "t1"}, "q2", "a2")
+@pytest.mark.parametrize("first", [{"content": "a1", "reasoning_content": "t1"}, "<think>t1</think>a1"])
+def test_each_reply_keeps_its_thinking_and_sees_none_of_the_earlier(first):
+    task = talk("q1", first, "q2", "a2")
     assert marked(template(source=THINKING), task) == [
         "<turn>user\nq1</s>\n<turn>assistant\n«<think>t1</think>a1</s>»",
         "<turn>user\nq1</s>\n<turn>assistant\na1</s>\n<turn>user\nq2</s>\n<turn>assistant\n«<think></think>a2</s>»",
@@ -98,11 +100,20 @@ def test_a_rows_enable_thinking_overrides_the_setting():
     off = template("model.chat_template_args.enable_thinking=false", source=THINKING)
     assert marked(off, talk("q", "a", enable_thinking=True))[0].endswith("«<think></think>a</s>»")
     assert marked(off, talk("q", "a"))[0].endswith("<think></think>«a</s>»")
+    assert marked(off, talk("q", "<think></think>a")) == marked(off, talk("q", "a"))
+    with pytest.raises(InputError, match="line 3: a reply has thinking, and the template has thinking switched off"):
+        marked(off, talk("q", "<think>t</think>a"))
 
 
-def test_thinking_that_the_prompt_opens_is_not_opened_twice():
+def test_thinking_that_the_prompt_opens_is_closed_and_not_opened_twice():
     opens = template(source=FORGETFUL.replace("{% if thinking is false %}<think></think>{% endif %}", "<think>"))
     assert marked(opens, talk("q", "<think>t</think>a"))[0].endswith("assistant\n<think>«t</think>a</s>»")
+    assert marked(opens, talk("q", "a"))[0].endswith("assistant\n<think>«</think>a</s>»")
+
+
+def test_a_reply_with_its_own_thinking_gets_no_second_from_the_template():
+    adds = template(source=CHATML.replace("{{ m.content", "{{ '<think></think>' * (m.role != 'user') }}{{ m.content"))
+    assert marked(adds, talk("q", "<think>t</think>a"))[0].endswith("assistant\n«<think>t</think>a</s>»")
 
 
 def test_a_turn_ends_with_a_stop_token_even_if_the_template_writes_none():

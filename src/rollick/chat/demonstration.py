@@ -13,6 +13,8 @@ from rollick.chat.template import Overlong, Prompt, Template, has_media, naming
 from rollick.errors import InputError
 from rollick.types import Completion, Episode, Message, Task, TokenRow
 
+_THINK, _THOUGHT = "<think>", "</think>"
+
 
 def fit_conversations(rows: Sequence[Task], template: Template, tools_for: Callable[[Task], list[Schema]]) -> Fitted:
     """Every row is rendered, so that none fails in the middle of a run. A length is that of the longest token row."""
@@ -96,19 +98,36 @@ def _written(template: Template, prompt: Prompt, message: Message, tools: Sequen
     def ending_with(last: Message) -> str:
         return template.render([*prompt.messages, last], tools, finished=True)
 
-    whole = ending_with(message)
-    head, marked, closing = ending_with({"role": "assistant", "content": MARK}).partition(MARK)
-    # Some templates drop even the newest reply's thinking, which the model has to write all the same.
-    if squeezed(content := message["content"]) not in squeezed(whole[len(head) :]):
-        whole = ending_with(message | {"content": MARK}).replace(MARK, content)
-    wanted = [content, *(call["function"]["name"] for call in message.get("tool_calls", ()))]
-    text = next((whole[len(start) :] for start in (prompt.text, head) if whole.startswith(start)), None)
-    if text is None or not marked or not all(squeezed(part) in squeezed(text) for part in wanted):
-        text = spell_out([message], (), template.format, system=False)[0]["content"] + closing
-    elif whole.startswith(prompt.text):
-        return text, closing
-    begun = prompt.text[len(head) :].strip() if prompt.text.startswith(head) else ""  # Such as <think>.
-    return (text.lstrip()[len(begun) :].lstrip() if begun and text.lstrip().startswith(begun) else text), closing
+    content, end = message["content"], prompt.text.rstrip()
+    thought, closed, answer = content.rpartition(_THOUGHT)
+    thought = thought.strip().removeprefix(_THINK).strip() or str(message.get("reasoning_content") or "")
+    if end.endswith(_THOUGHT):
+        if thought:
+            raise InputError(
+                "a reply has thinking, and the template has thinking switched off. Remove it, or switch it on, "
+                "as with the row's enable_thinking or model.chat_template_args.enable_thinking=true."
+            )
+        content = answer.lstrip() if closed else content
+    head, _, closing = ending_with({"role": "assistant", "content": MARK}).partition(MARK)
+    whole = ending_with(message | {"content": content})
+    text = next((whole[len(start) :] for start in (prompt.text, head) if whole.startswith(start)), "")
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    wanted = [content.lstrip().removeprefix(_THINK), *names]
+    # Some templates drop even the newest reply's thinking, or add their own to it. Then it stays as the row has it.
+    if (
+        not all(squeezed(part) in squeezed(text) for part in wanted)
+        or text.count(_THOUGHT) > content.count(_THOUGHT) > 0
+    ):
+        rest = ending_with(message | {"content": MARK}).partition(MARK)[2]
+        if not all(name in rest for name in names):
+            rest = spell_out([message | {"content": ""}], (), template.format, system=False)[0]["content"] + closing
+        text = content + rest
+    if end.endswith(_THINK):  # The model has to close what its prompt has opened, and not to open it again.
+        if text.lstrip().startswith(_THINK):
+            text = text.lstrip().removeprefix(_THINK).lstrip()
+        elif _THOUGHT not in text:
+            text = f"{thought}\n{_THOUGHT}\n\n{text}" if end != prompt.text else f"{thought}{_THOUGHT}{text}"
+    return text, closing
 
 
 def _continuing(template: Template, before: str, text: str) -> list[int]:
