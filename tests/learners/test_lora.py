@@ -21,7 +21,9 @@ from rollick.types import Sampling
 from tests.learners import inside
 from tests.learners.ranks import FSDP, ONE
 from tests.learners.test_contract import Plain, assert_scores, close, first_gradients, same, saved
-from tests.tiny import mixed_episodes, reference_logprobs, shared_update
+from tests.learners.test_pictures import REPLIES, episodes_for
+from tests.tiny import episode, mixed_episodes, reference_logprobs, shared_update
+from tests.tiny_vision import Reference, saved_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 LORA = LoraConfig(rank=3, alpha=5)
@@ -117,6 +119,24 @@ def test_the_sampler_on_the_learners_network_follows_the_adapters_and_spares_the
         close(await learner.score(batch, base=True), start)
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(("name", "modules"), [("qwen2_5_vl", ["all-linear"]), ("llava", ["fc1"])])
+def test_a_model_that_takes_pictures_learns_and_merges(ranks, tmp_path_factory, tmp_path, name, modules):
+    path = saved_model(tmp_path_factory, name)
+    learner, pairs = (
+        ranks.learner(ONE, path, lora=LoraConfig(rank=2, modules=modules), lr=0.02),
+        episodes_for(read_spec(path)),
+    )
+    batch = pack([each for _, each in pairs], False)
+    start = learner.score(batch)
+    learner.step(pack([episode([5, 6], [7, 8])], False))  # Text alone never reaches the tower's fc1.
+    learner.step(batch)
+    learner.export(tmp_path / "model")
+    scores, merged = torch.from_numpy(learner.score(batch)), Reference(str(tmp_path / "model"))
+    assert abs(scores.numpy() - start).max() > 0.01
+    for index, (messages, _) in enumerate(pairs):
+        close(scores[batch.targets.episode == index], merged.logprobs(messages, REPLIES[index % 3]), atol=1e-4)
 
 
 def test_only_the_named_layers_get_adapters(tiny_model):

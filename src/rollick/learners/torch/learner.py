@@ -52,8 +52,9 @@ class TorchLearner:
         for part in self._parts(batch):
             logprob, entropy, tokens = self._forward(part)
             loss, per_token = self._objective(part, logprob, entropy)
-            with repeatable(self._network.packed and loss.is_cuda):
-                loss.backward()
+            if logprob.requires_grad:  # Adapters on a vision tower alone take no part in rows without pictures.
+                with repeatable(self._network.packed and loss.is_cuda):
+                    loss.backward()
             computed += tokens
             for name, values in {"loss": loss.detach()[None], **per_token}.items():
                 figures[name].append(values)
