@@ -39,7 +39,9 @@ def test_an_unsupported_key_exits_with_2_and_no_traceback(tmp_path):
     assert done.returncode == 2 and "algorithm.use_pf_ppo=true" in done.stderr and "Traceback" not in done.stderr
 
 
-def test_the_script_trains_with_only_its_model_sizes_and_engine_changed(tmp_path, tiny_model, monkeypatch):
+@pytest.fixture
+def arguments(tmp_path, tiny_model, monkeypatch):
+    """Those of the example script, sized for a tiny model, with its files in verl's row format."""
     (data := tmp_path / "data/gsm8k").mkdir(parents=True)
     rows = [
         {
@@ -60,9 +62,12 @@ def test_the_script_trains_with_only_its_model_sizes_and_engine_changed(tmp_path
         *("data.max_prompt_length=64", "data.max_response_length=6"),
         "custom_reward_function.path=reward.py",  # A random model solves nothing, and so would learn nothing.
     ]
-    arguments = launch(tmp_path, r"""printf '%s\n' "$@" """, *changes).stdout.splitlines()[2:]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(command, "_has_gpus", lambda: False)
+    return launch(tmp_path, r"""printf '%s\n' "$@" """, *changes).stdout.splitlines()[2:]
+
+
+def test_the_script_trains_with_only_its_model_sizes_and_engine_changed(tmp_path, arguments):
     command.run(arguments)
 
     lines = read_lines(tmp_path / "runs/gsm8k-verl/metrics.jsonl")
@@ -80,6 +85,19 @@ def test_the_script_trains_with_only_its_model_sizes_and_engine_changed(tmp_path
 
     with pytest.raises(InputError, match="never overwrites"):
         command.run([*arguments, "trainer.resume_mode=disable"])
+
+
+def test_ppo_with_lora_and_an_overlong_penalty_reports_under_the_names_of_verl(tmp_path, arguments):
+    ppo = ["algorithm={adv_estimator:gae,use_kl_in_reward:True}", "actor_rollout_ref={rollout.n:1,model.lora_rank:2}"]
+    dapo = "reward_model={reward_manager:dapo,reward_kwargs:{max_resp_len:6,overlong_buffer_cfg:{enable:True,len:2}}}"
+    command.run([*arguments, *ppo, dapo, "trainer.critic_warmup=2"])
+
+    lines = read_lines(tmp_path / "runs/gsm8k-verl/metrics.jsonl")
+    warming, learning = (line for line in lines if "training/global_step" in line)
+    assert warming["updates/done"] == 0 and warming["critic/vf_loss"] > 0 and learning["actor/grad_norm"] > 0
+    assert {"critic/returns/mean", "critic/advantages/max", "actor/reward_kl_penalty"} <= learning.keys()
+    assert learning["reward/extra/part/overlong"] < 0
+    assert lines[-1]["val-core/openai/gsm8k/acc/mean@1"] == 0.25
 
 
 def test_a_folder_with_checkpoints_of_verl_is_not_started_afresh(tmp_path):

@@ -88,7 +88,8 @@ def to_config(script: Script) -> Config:
 
 
 def _without_options(arguments: Sequence[str]) -> list[str]:
-    words, overrides = iter(arguments), []
+    words = iter(arguments)
+    overrides: list[str] = []
     for word in words:
         option, equals, value = word.partition("=")
         if option in ("--config-name", "-cn", "--config-path", "-cp"):
