@@ -179,7 +179,7 @@ class Targets:
     """The critic's, from before the step's first update."""
     returns: Floats | None = None
     episode_log_ratio: Floats | None = None
-    """The mean over its episode of the log-probability now minus the old one. Only where an episode has several rows."""
+    """The mean over its episode of the log-probability now minus the old one. Only if an episode has several rows."""
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,7 @@
+"""Worked numbers, through the Updater, so that packing and unpacking are part of what is checked."""
+
+import asyncio
+import dataclasses
 import math
 
 import numpy as np
@@ -5,34 +9,145 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollick.algorithms.advantages import ADVANTAGES, assign, centred, grpo
+from rollick.algorithms.advantages import BY_GROUP, whitened
+from rollick.config.load import load_config
+from rollick.loop.update import Updater
+from rollick.staffing import choose_methods
 from tests.tiny import episode
 
 
-def advantages(rewards, estimator, groups=None):
-    groups = groups or "a" * len(rewards)
-    episodes = [episode([1], [2], None, ord(group), reward) for group, reward in zip(groups, rewards, strict=True)]
-    assign(episodes, estimator)
+class ByToken:
+    """A learner that scores each token from a table, and notes what it is asked to learn."""
+
+    def __init__(self, table=None):
+        self.table, self.advantage, self.returns, self.steps = table or {}, {}, {}, []
+
+    async def score(self, batch, base=False):
+        return np.array([self.table.get(token, 0) for token in batch.targets.token], np.float32)
+
+    async def step(self, batch, rate):
+        targets = batch.targets
+        self.advantage |= zip(targets.token.tolist(), targets.advantage.tolist(), strict=True)
+        if targets.returns is not None:
+            self.returns |= zip(targets.token.tolist(), targets.returns.tolist(), strict=True)
+        self.steps.append(sorted(targets.token.tolist()))
+        return dict.fromkeys(("loss", "grad_norm", "clip_fraction", "value"), 0)
+
+
+def learn(episodes, *settings, done=0, **learners):
+    config = load_config(None, ["model.path=org/name", "train.prompts_per_step=8", *settings])
+    updater = Updater(config, *choose_methods(config), **{"actor": ByToken()} | learners)
+    return updater, asyncio.run(updater.learn(episodes, done)).metrics
+
+
+def advantages(rewards, name, groups=None):
+    pairs = zip(groups or "a" * len(rewards), rewards, strict=True)
+    episodes = [episode([1], [2], None, ord(group), reward) for group, reward in pairs]
+    learn(episodes, f"algorithm.advantage={name}")
     return [each.advantage for each in episodes]
 
 
+def in_order(table):
+    return [value for _, value in sorted(table.items())]
+
+
+def standard(values):
+    return pytest.approx((np.array(values) - np.mean(values)) / np.std(values, ddof=1), abs=1e-5)
+
+
+def two_turns(reward, group=0):
+    """It samples 10 and 11, and then 12 in a row of its own, which packing puts first."""
+    first, second = episode([5], [10, 11], None, group, reward), episode([4], [12])
+    return dataclasses.replace(first, rows=first.rows + second.rows)
+
+
 def test_groups_go_by_id_and_not_by_place():
-    assert advantages([1, 5, 0, 9, 5, 2], centred, "abacba") == [0, 0, -1, 0, 0, 1]
-    assert advantages([1, 5, 0, 9, 5, 2], grpo, "abacba") == [0, 0, -1 / (1 + 1e-6), 0, 0, 1 / (1 + 1e-6)]
+    assert advantages([1, 5, 0, 9, 5, 2], "dr_grpo", "abacba") == [0, 0, -1, 0, 0, 1]
+    assert advantages([1, 5, 0, 9, 5, 2], "grpo", "abacba") == [0, 0, -1 / (1 + 1e-6), 0, 0, 1 / (1 + 1e-6)]
 
 
-@pytest.mark.parametrize("estimator", ADVANTAGES.values())
-def test_rounding_error_is_not_scaled_up(estimator):
+def test_rloo_compares_each_with_the_mean_of_the_others():
+    assert advantages([1, 0, 0, 3, 7], "rloo", "aaaab") == pytest.approx([1 - 1, -4 / 3, -4 / 3, 3 - 1 / 3, 0])
+
+
+@pytest.mark.parametrize("name", BY_GROUP)
+def test_rounding_error_is_not_scaled_up(name):
     nearly = float(np.float32(0.35))
-    assert estimator([nearly] * 8) == [0] * 8
-    assert max(map(abs, estimator([nearly] * 7 + [0.95]))) < 3
+    assert advantages([nearly] * 8, name) == [0] * 8
+    assert max(map(abs, advantages([nearly] * 7 + [0.95], name))) < 3
 
 
 @given(st.floats(-1e300, 1e300), st.integers(1, 20))
 def test_equal_rewards_give_exactly_zero(reward, count):
-    assert grpo([reward] * count) == [0] * count
+    assert all(estimator([reward] * count) == [0] * count for estimator in BY_GROUP.values())
+    assert whitened([np.full(count, reward)])[0].tolist() == [0] * count
 
 
 @pytest.mark.parametrize("failure", [None, math.nan])
 def test_a_failure_is_not_a_zero(failure):
-    assert advantages([1, failure, 0], centred) == [0.5, None, -0.5]
+    assert advantages([1, failure, 0], "dr_grpo") == [0.5, None, -0.5]
+
+
+@pytest.mark.parametrize("per_update", [1, 8])
+def test_reinforce_pp_whitens_discounted_rewards_over_the_whole_step(per_update):
+    episodes = [two_turns(4), episode([6], [], None, 1, 9), episode([6], [13], None, 2, -1)]
+    settings = ("algorithm.advantage=REINFORCE++", "algorithm.gamma=0.5", f"train.prompts_per_update={per_update}")
+    assert in_order(learn(episodes, *settings)[0].actor.advantage) == standard([1, 2, 4, -1])
+
+
+def test_with_a_baseline_it_centres_each_group_first():
+    rewards = {(10, 11): (0, 3), (12,): (0, 1), (13,): (1, 10), (14,): (1, 6)}
+    episodes = [episode([5], reply, None, *each) for reply, each in rewards.items()]
+    found = learn(episodes, "algorithm.advantage=reinforce_pp_baseline")[0].actor.advantage
+    assert in_order(found) == standard([1, 1, -1, 2, -2])
+
+
+def test_remax_subtracts_the_greedy_reward_and_leaves_out_a_prompt_that_has_none():
+    episodes = [dataclasses.replace(two_turns(1), baseline=0.25), episode([6], [13], None, 1, 1)]
+    assert learn(episodes, "algorithm.advantage=remax")[0].actor.advantage == {10: 0.75, 11: 0.75, 12: 0.75}
+    assert episodes[1].advantage is None
+
+
+def test_gae_follows_an_episode_across_its_rows():
+    critic = ByToken({10: 0.5, 11: 1, 12: 2, 13: 1})
+    settings = ("algorithm.advantage=gae", "algorithm.gamma=0.5", "algorithm.gae_lambda=0.5")
+    updater, metrics = learn([two_turns(4), episode([6], [13], None, 1, 0)], *settings, critic=critic)
+    # The surprises are 0.5 * 1 - 0.5 = 0, 0.5 * 2 - 1 = 0 and 4 - 2 = 2. Each token gets a quarter of the next's sum.
+    assert in_order(updater.actor.advantage) == standard([0.125, 0.5, 2, -1])
+    assert in_order(critic.returns) == [0.625, 1.5, 4, 0]
+    assert metrics["critic/explained_variance"] == pytest.approx(
+        1 - np.var([0.125, 0.5, 2, -1]) / np.var([0.625, 1.5, 4, 0])
+    )
+
+
+@pytest.mark.parametrize(("done", "acts"), [(1, False), (2, True)])
+def test_only_the_critic_learns_while_it_warms_up(done, acts):
+    settings = ("algorithm.advantage=gae", "critic.warmup_steps=2")
+    updater, _ = learn([two_turns(4), episode([6], [13], None, 1, 0)], *settings, done=done, critic=ByToken())
+    assert (len(updater.critic.steps), len(updater.actor.steps)) == (1, acts)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("dr_grpo", [0.25, 0.25, 0.25, -0.25]), ("remax", [0.25, 0.75, 1, -0.25])]
+)
+def test_the_kl_penalty_is_taken_from_each_tokens_reward(name, expected):
+    episodes = [dataclasses.replace(each, baseline=0) for each in (two_turns(1), episode([6], [13], None, 0, 0))]
+    actor, reference = ByToken({10: -1, 11: -1, 12: -1, 13: -1}), ByToken({10: -2, 11: -1.5, 12: -1, 13: -1.5})
+    settings = (f"algorithm.advantage={name}", "algorithm.reward_kl_coef=0.5")
+    _, metrics = learn(episodes, *settings, actor=actor, reference=reference)
+    assert in_order(actor.advantage) == expected  # The rewards are [-0.5, -0.25, 1] and [-0.25].
+    assert (metrics["reward_kl"], metrics["reward/penalised"]) == (0.5, 0)
+
+
+def test_distillation_rewards_what_the_teacher_finds_likelier_and_needs_no_score():
+    one = two_turns(None)
+    one.rows[0].logprobs[1:], one.rows[1].logprobs[1:] = [-1, -2], [-3]
+    settings = ("algorithm.advantage=distill", "algorithm.teacher=org/large")
+    updater, metrics = learn([one], *settings, teacher=ByToken({10: -4, 11: -2, 12: -1.5}))
+    assert (in_order(updater.actor.advantage), metrics["teacher_kl"]) == ([-3, 0, 1.5], 0.5)
+
+
+def test_each_epoch_goes_through_the_mini_batches():
+    episodes = [episode([5], [10 + 2 * group + r], None, group, r) for group in range(3) for r in (0, 1)]
+    updater, _ = learn(episodes, "train.prompts_per_update=2", "train.epochs_per_step=2")
+    assert updater.actor.steps == [[10, 11, 12, 13], [14, 15]] * 2

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from rollick.algorithms.losses import Objective, clip, kl_k3, truncated_importance
-from rollick.config.schema import AlgorithmConfig
+from rollick.algorithms.losses import KL, clip, truncated_importance
+from rollick.algorithms.objective import Objective, ValueObjective
+from rollick.algorithms.rates import rate_at
+from rollick.config.schema import AlgorithmConfig, TrainConfig
 from rollick.model.packing import pack, split
 from tests.tiny import episode
 
@@ -29,20 +31,94 @@ def test_clipping_stops_the_gradient_only_on_the_side_that_the_advantage_pushes_
     assert clipped.tolist() == [True, False, False, True, False]
 
 
-def test_k3_matches_a_worked_number():
-    assert kl_k3(torch.tensor(0.25).log(), torch.tensor(0.5).log()).item() == pytest.approx(2 - 1 - 0.693147, abs=1e-6)
+@pytest.mark.parametrize(("name", "expected"), [("k1", -0.693147), ("k2", 0.240227), ("k3", 2 - 1 - 0.693147)])
+def test_each_kl_estimate_of_a_token_half_as_likely_as_under_the_reference(name, expected):
+    assert KL[name](torch.tensor(0.25 / 0.5).log()).item() == pytest.approx(expected, abs=1e-6)
+
+
+def worked(episodes, **settings):
+    """Each episode is an advantage and its tokens' ratios, from a probability of 0.1. The loss is summed over them."""
+    these = [episode([number], [9] * len(ratios), advantage) for number, (advantage, ratios) in enumerate(episodes)]
+    batch = pack(these, keep_neutral=True)
+    ratios = torch.tensor([ratio for _, each in episodes for ratio in each])
+    old = np.log(np.full(len(ratios), 0.1, np.float32))
+    batch = dataclasses.replace(batch, targets=dataclasses.replace(batch.targets, old_logprob=old))
+    logprob = (0.1 * ratios).log().requires_grad_()
+    config = AlgorithmConfig(**{"normalize": "constant", "constant_length": 1} | settings)
+    loss, figures = Objective(config, 99)(batch, logprob, torch.zeros(len(ratios)))
+    (loss * len(episodes)).backward()
+    return loss.item() * len(episodes), logprob.grad.tolist(), {name: each.tolist() for name, each in figures.items()}
+
+
+def test_the_dual_clip_bounds_only_the_loss_of_a_negative_advantage():
+    loss, gradient, figures = worked([(-2.0, [5, 2.5, 0.5]), (2.0, [5])], dual_clip=3)
+    assert loss == pytest.approx(6 + 5 + 1.6 - 2.4)
+    assert gradient == pytest.approx([0, 5, 0, 0])
+    assert (figures["dual_clip_fraction"], figures["clip_fraction"]) == ([1, 0, 0, 0], [0, 0, 1, 1])
+
+
+def test_gspo_clips_whole_episodes_by_their_geometric_mean():
+    settings = {"loss": "gspo", "clip_low": 0.2, "clip_high": 0.2, "normalize": "sequence", "constant_length": None}
+    loss, gradient, figures = worked([(2.0, [2.2, 0.55]), (1.0, [4, 1, 2]), (-1.0, [4, 1])], **settings)
+    assert loss == pytest.approx(-2 * 1.1 - 1.2 + 2)  # The episodes' ratios are 1.1, 2 and 2.
+    assert gradient == pytest.approx([-1.1, -1.1, 0, 0, 0, 1, 1])
+    assert figures["clip_fraction"] == [0, 0, 1, 1, 1, 0, 0]
+
+
+def test_cispo_clips_the_weight_and_keeps_every_gradient():
+    loss, gradient, _ = worked([(2.0, [8, 0.1]), (-1.0, [2])], loss="cispo")
+    assert loss == pytest.approx(-10 * np.log(0.8) - 0.2 * np.log(0.01) + 2 * np.log(0.2), abs=1e-5)
+    assert gradient == pytest.approx([-10, -0.2, 2])
+
+
+def test_sapo_has_the_plain_gradient_on_policy_and_a_fading_one_off_it():
+    ratio = 1 + np.log(3) / 2  # With tau 2 the sigmoid is 0.75, and with 4 it is 0.9.
+    loss, gradient, _ = worked([(1.0, [1, ratio]), (-1.0, [1, ratio])], loss="sapo", tau_positive=2, tau_negative=4)
+    assert loss == pytest.approx(-2 * (0.5 + 0.75) + (0.5 + 0.9))
+    assert gradient == pytest.approx([-1, -4 * 0.75 * 0.25 * ratio, 1, 4 * 0.9 * 0.1 * ratio], abs=1e-6)
+
+
+def test_the_supervised_loss_is_the_cross_entropy():
+    assert worked([(1.0, [1, 5])], loss="sft")[:2] == (pytest.approx(-np.log(0.1 * 0.5)), [-1, -1])
+
+
+@pytest.mark.parametrize(
+    ("bound", "losses", "gradient"), [(0.5, 0.25 + 4 + 0.64, [0, -2, -0.8]), (None, 4.65, [-0.1, -2, -0.8])]
+)
+def test_a_value_gains_nothing_past_the_bound_and_is_still_drawn_back(bound, losses, gradient):
+    batch = pack([episode([5], [6, 7, 8])], False)
+    columns = {"old_value": np.zeros(3, np.float32), "returns": np.ones(3, np.float32)}
+    batch = dataclasses.replace(batch, targets=dataclasses.replace(batch.targets, **columns))
+    value = torch.tensor([0.9, -1, 0.2], requires_grad=True)
+    loss, _ = ValueObjective(Objective(AlgorithmConfig(), 4), bound)(batch, value, None)
+    (3 * loss).backward()
+    assert (6 * loss.item(), value.grad.tolist()) == (pytest.approx(losses), pytest.approx(gradient))
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, [1, 1, 1, 1, 1, 1]),
+        ({"warmup_steps": 2, "decay": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"warmup_steps": 3, "decay": "cosine", "min_lr_ratio": 0.2}, [1 / 3, 2 / 3, 1, 1, 0.8, 0.4]),
+        ({"warmup_steps": 10, "decay": "cosine"}, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]),
+    ],
+)
+def test_schedules(settings, rates):
+    assert [rate_at(done, TrainConfig(steps=6, **settings)) for done in range(6)] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("gap", [100, -100])
 @pytest.mark.parametrize("advantage", [1.0, -1.0])
-def test_a_huge_gap_from_the_reference_or_the_old_policy_stays_finite(gap, advantage):
+@pytest.mark.parametrize("name", ["clip", "gspo", "cispo", "sapo"])
+def test_a_huge_gap_from_the_reference_or_the_old_policy_stays_finite(gap, advantage, name):
     batch = pack([episode([5], [6], advantage)], keep_neutral=False)
     far = np.array([-101 + gap], np.float32)
     batch = dataclasses.replace(
         batch, targets=dataclasses.replace(batch.targets, old_logprob=far, reference_logprob=far)
     )
     logprob = torch.tensor([-101.0], requires_grad=True)
-    loss, _ = Objective(AlgorithmConfig(kl_coef=1), 4)(batch, logprob, torch.zeros(1))
+    loss, _ = Objective(AlgorithmConfig(kl_coef=1, loss=name), 4)(batch, logprob, torch.zeros(1))
     loss.backward()
     assert loss.isfinite()
     assert logprob.grad.isfinite()

@@ -13,10 +13,12 @@ import pytest
 from safetensors.torch import load_file
 
 from rollick.agents.roster import Roster
+from rollick.config.load import load_config
 from rollick.errors import InputError, RunError, Stopped, WorkerFailed
 from rollick.learners.torch.learner import TorchLearner
 from rollick.loop.trainer import Trainer
 from rollick.loop.update import Updater
+from rollick.staffing import choose_methods
 from tests.engines.mock import World
 from tests.loop.test_resume import signal_at
 from tests.project import Project
@@ -127,14 +129,15 @@ def test_what_was_learnt_since_a_token_was_sampled_is_no_mismatch(overtaken):
 
 def test_older_tokens_do_not_dilute_the_mismatch():
     class Actor:
-        async def step(self, batch):
+        async def step(self, batch, rate):
             return {"mismatch/mean": 0.4 * (batch.targets.lag == 0).mean()}
 
     episodes = [episode([5], [6, 7], group=group, reward=reward) for group in (0, 1) for reward in (0, 1)]
     episodes[0].rows[0].versions[-1] = 1
-    updater = Updater(Actor(), None, lambda rewards: [1.0, -1.0], 1, False)
-    assert asyncio.run(updater.learn(episodes, 1)) == [{"mismatch/mean": pytest.approx(0.4)}]
-    assert asyncio.run(updater.learn(episodes, 2)) == [{}]
+    config = load_config(None, ["model.path=org/name", "rollout.max_lag=2"])
+    updater = Updater(config, *choose_methods(config), Actor())
+    assert asyncio.run(updater.learn(episodes, 1)).updates == [{"mismatch/mean": pytest.approx(0.4)}]
+    assert asyncio.run(updater.learn(episodes, 2)).updates == [{}]
 
 
 def test_validation_sees_one_version(overtaken):

@@ -1,7 +1,7 @@
 import pytest
 
 from rollick.config.load import load_config
-from rollick.report.memory import learner_bytes
+from rollick.report.memory import Sizes, learner_bytes
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,10 @@ from rollick.report.memory import learner_bytes
 )
 def test_bytes_for_each_parameter_between_steps_and_during_one(settings, itemsize, each):
     config = load_config(None, ["model.path=org/name", *settings])
-    assert learner_bytes(config, 1000, itemsize) == (1000 * each[0], 1000 * each[1])
+    assert learner_bytes(config, Sizes(1000), itemsize) == (1000 * each[0], 1000 * each[1])
+
+
+def test_adapters_need_no_second_copy_and_a_critic_and_a_teacher_add_their_own():
+    config = load_config(None, ["model.path=org/name", "algorithm.kl_coef=1"])
+    assert learner_bytes(config, Sizes(1000, adapters=10), 2) == (2000 + 140, 2000 + 180)
+    assert learner_bytes(config, Sizes(1000, 10, critic=100, teacher=5000), 2)[0] == 2140 + 1400 + 10000

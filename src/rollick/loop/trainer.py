@@ -135,8 +135,8 @@ class Trainer:
         if metrics.get("groups/missing"):
             self.console.warn_once(
                 "refills",
-                f"After {metrics['groups/refills']} refills, a step still lacked {metrics['groups/missing']} groups whose "
-                "rewards differ. Such steps learn from those they have. Raise algorithm.max_refills or rollout.samples.",
+                f"A step used up its refills with {metrics['groups/missing']} groups still missing. Such steps learn "
+                "from the groups that they have. Raise algorithm.max_refills or rollout.samples.",
             )
         if metrics.get("mismatch/mean", 0) > self.mismatch_limit:
             self.console.warn_once(

@@ -99,7 +99,8 @@ class Plan:
         if self.train_data:
             saves = -(-train.steps // (train.save_every or train.steps))
             kept = min(saves, train.keep_checkpoints or saves)
-            disk = f"{(12 * kept * self.sizes.trained + 4 * parameters) / 1e9:,.1f} GB for {_count(kept, 'checkpoint')} and the model"
+            size = (12 * kept * self.sizes.trained + 4 * parameters) / 1e9
+            disk = f"{size:,.1f} GB for {_count(kept, 'checkpoint')} and the model"
             rows["Memory"] = self._memory()
             rows["Run folder"] = f"{config.run_dir}, {disk}"
         if self.is_supervised:
