@@ -109,9 +109,8 @@ def _plan(
         }
     if learns:
         config = _in_steps(config, fitted["train"])
-    plan = Plan(
-        config, spec, placement, template, fitted.get("train"), fitted.get("val"), roster.default, roster.tools_for
-    )
+    agent = (roster.default, tuple(roster.toolbox.schemas), roster.tools_for)
+    plan = Plan(config, spec, placement, template, fitted.get("train"), fitted.get("val"), *agent)
     check_cache(config.rollout, spec, placement.dtype, plan.longest)
     companion = functools.partial(read_companion, policy=spec, longest=plan.longest, has_media=has_media)
     if learns and algorithm.needs_critic:
@@ -125,16 +124,17 @@ def _plan(
 
 
 def _in_steps(config: Config, data: Fitted) -> Config:
-    """With `train.epochs` turned into the steps that they are."""
+    """With `train.epochs` and `train.warmup_ratio` turned into the steps that they are."""
     train = config.train
-    if not train.epochs:
-        return config
-    if not (steps := int(train.epochs * len(data) / train.prompts_per_step + 1e-9)):
+    steps = int(train.epochs * len(data) / train.prompts_per_step + 1e-9) if train.epochs else train.steps
+    if not steps:
         raise InputError(
             f"train.epochs={train.epochs:g} over {len(data):,} prompts does not fill one step of "
             f"{train.prompts_per_step:,}. Raise it, or lower train.prompts_per_step."
         )
-    return config.model_copy(update={"train": train.model_copy(update={"steps": steps, "epochs": None})})
+    warmup = train.warmup_steps or int(train.warmup_ratio * steps + 1e-9)
+    counted = {"steps": steps, "epochs": None, "warmup_steps": warmup, "warmup_ratio": 0.0}
+    return config.model_copy(update={"train": train.model_copy(update=counted)})
 
 
 def _identity(plan: Plan, datasets: dict[str, Dataset]) -> Identity:
@@ -146,8 +146,7 @@ def _identity(plan: Plan, datasets: dict[str, Dataset]) -> Identity:
     for name in ("train", "val"):
         fingerprint = datasets[name].fingerprint if name in datasets else ""
         entries[f"data.{name}"] = (", ".join(getattr(data, name)) or "not set", fingerprint)
-    lora = plan.config.lora
-    adapters = f"rank {lora.rank}, alpha {lora.alpha:g}, on {' '.join(sorted(lora.modules))}" if lora.rank else ""
+    adapters = plan.config.lora.summary
     entries["lora"] = (adapters or "not set", adapters)
     entries["the critic"] = (plan.critic.path, plan.critic.fingerprint()) if plan.critic else ("not set", "")
     kept = str(len(plan.train_data or ()))
@@ -227,7 +226,11 @@ def _check(plan: Plan, learner: Learner) -> Check:
     tokens = plan.template.prompt(task.messages, plan.tools_for(task)).tokens
     prompt, sampling = Check.probe(tokens, plan.template.limit, Sampling(rollout.max_new_tokens, rollout.temperature))
     bound = 0.15 if plan.placement.dtype.itemsize < 4 else 5e-4 if plan.placement.device.type == "cpu" else 0.01
-    return Check(learner, prompt, sampling, given or bound, same_precision=not given, tied=plan.spec.tied)
+    # Adapters are rounded once more when they are merged into 16-bit weights for the sampler.
+    is_rounded_twice = plan.config.lora.rank and plan.placement.dtype.itemsize < 4
+    return Check(
+        learner, prompt, sampling, given or bound, same_precision=not (given or is_rounded_twice), tied=plan.spec.tied
+    )
 
 
 def _rollouts(plan: Plan, crew: Crew, roster: Roster, console: Console) -> Rollouts:

@@ -22,6 +22,10 @@ class WorkerFailed(RunError):
 class Diverged(RunError):
     """The weights have gone bad, so they are not worth saving."""
 
+    def __init__(self, message: str, setting: str = "train.lr") -> None:
+        super().__init__(message)
+        self.setting = setting
+
 
 class EpisodeOver(Exception):
     """An agent asked for a reply when its episode had no tokens or turns left. Uncaught, it just ends the episode."""

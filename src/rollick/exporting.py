@@ -17,7 +17,7 @@ from rollick.devices import Placement
 from rollick.errors import InputError
 from rollick.learners.torch.learner import write_network
 from rollick.loop import atomic
-from rollick.loop.checkpoints import _describe
+from rollick.loop.checkpoints import size_and_checksum
 from rollick.loop.records import read_record
 from rollick.loop.run_folder import RunFolder
 from rollick.model.network import Network
@@ -73,7 +73,7 @@ def _read(checkpoint: Path) -> dict[str, Tensor]:
     """The tensors map their file, so they outlive it if a live run deletes the checkpoint."""
     try:
         written = read_record(checkpoint / "checkpoint.json")["files"][_WEIGHTS]
-        if (found := _describe(checkpoint / _WEIGHTS)) != written:
+        if (found := size_and_checksum(checkpoint / _WEIGHTS)) != written:
             raise ValueError(f"{_WEIGHTS} has {found}, and was saved with {written}")
         return load_file(checkpoint / _WEIGHTS)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:

@@ -219,3 +219,10 @@ def test_a_responses_pictures_come_before_its_text(tmp_path):
     tool = load_tools(config_with(f"tools.functions={tmp_path / 'f.py'}").tools, {})[0]
     picture, text = tool.output(verl_compat.ToolResponse(text="a", image=[Image.new("L", (3, 2))])).content
     assert (Image.open(io.BytesIO(picture["image"])).size, text) == ((3, 2), {"type": "text", "text": "a"})
+
+
+@pytest.mark.parametrize(("written", "meant"), [("2024-01-01", "2024-01-01"), (r"In \${HOME}.", "In ${HOME}.")])
+def test_dates_and_escapes_in_a_tool_config_are_text(tmp_path, written, meant):
+    code = "from rollick.verl_compat import BaseTool as Check"
+    made = roster(project(tmp_path, code, YAML.replace("Checks.", written)))
+    assert made.toolbox.schemas["check"]["function"]["description"] == meant

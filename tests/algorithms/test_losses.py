@@ -1,10 +1,11 @@
 import dataclasses
+import math
 
 import numpy as np
 import pytest
 import torch
 
-from rollick.algorithms.losses import KL, clip, truncated_importance
+from rollick.algorithms.losses import clip, kl, truncated_importance
 from rollick.algorithms.objective import Objective, ValueObjective
 from rollick.algorithms.rates import rate_at
 from rollick.config.schema import AlgorithmConfig, TrainConfig
@@ -33,7 +34,7 @@ def test_clipping_stops_the_gradient_only_on_the_side_that_the_advantage_pushes_
 
 @pytest.mark.parametrize(("name", "expected"), [("k1", -0.693147), ("k2", 0.240227), ("k3", 2 - 1 - 0.693147)])
 def test_each_kl_estimate_of_a_token_half_as_likely_as_under_the_reference(name, expected):
-    assert KL[name](torch.tensor(0.25 / 0.5).log()).item() == pytest.approx(expected, abs=1e-6)
+    assert kl(torch.tensor(0.25 / 0.5).log(), name, None).item() == pytest.approx(expected, abs=1e-6)
 
 
 def worked(episodes, **settings):
@@ -152,3 +153,9 @@ def test_in_a_later_update_the_clip_is_around_the_steps_weights_and_not_the_samp
 
 def test_a_ratio_that_overflows_is_the_cap():
     assert truncated_importance(torch.tensor([1000.0, -1000.0]), 2)[0].tolist() == [2, 0]
+
+
+def test_k3_gives_no_gradient_beyond_its_cap():
+    gap = torch.tensor([-1.0, -10.0], requires_grad=True)
+    (estimates := kl(gap, "k3", 10)).sum().backward()
+    assert (estimates.tolist(), gap.grad.tolist()) == (pytest.approx([math.e - 2, 10]), pytest.approx([1 - math.e, 0]))

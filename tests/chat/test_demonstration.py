@@ -156,3 +156,8 @@ def test_long_conversations_are_cut_dropped_or_refused():
 def test_dropping_turns_keeps_the_newest_that_fit():
     short = template("data.max_prompt_tokens=30", "rollout.max_new_tokens=30", "data.overlong=turns")
     assert marked(short, talk(*"qarbsc")) == marked(template(), talk(*"rbsc"))
+
+
+def test_thinking_that_the_template_would_drop_is_refused():
+    with pytest.raises(InputError, match="reasoning_content, which this model's template leaves out"):
+        marked(template(), talk("q", {"content": "a", "reasoning_content": "because"}))

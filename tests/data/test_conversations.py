@@ -48,6 +48,7 @@ def test_the_settings_choose_other_columns(tmp_path):
         ([USER, REPLY, REPLY], "message 3 is the assistant's second"),
         ([USER, REPLY | {"content": None}], "message 2 is an empty reply"),
         ([USER, REPLY | {"weight": 0}], "message 2 has a weight"),
+        ([USER, REPLY | {"train": False}], "message 2 has a train field"),
     ],
 )
 def test_a_row_that_cannot_be_imitated_is_named(tmp_path, suffix, messages, cause):
@@ -62,3 +63,9 @@ def test_a_missing_column_and_a_bad_switch_are_named(tmp_path):
         load(tmp_path, [{"prompt": "q", "reward_model": {"ground_truth": "1"}}])
     with pytest.raises(InputError, match="line 1: enable_thinking is 'maybe'"):
         load(tmp_path, [{"messages": [USER, REPLY], "enable_thinking": "maybe"}])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_messages_that_were_stored_as_text_are_messages(tmp_path, suffix):
+    (task,) = load(tmp_path, [{"messages": json.dumps([USER, REPLY])}], suffix)
+    assert task.messages == [USER, REPLY]

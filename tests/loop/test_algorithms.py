@@ -28,6 +28,12 @@ def sees_all(rewards, lengths, extras, task):
 def averaged(logprob):
     return logprob.mean()
 
+def on_q1(prompt):
+    return prompt == "q1"
+
+def as_given(rewards):
+    return rewards
+
 def too_few(rewards):
     return rewards[1:]
 
@@ -97,7 +103,7 @@ def test_distillation_draws_the_student_to_its_teacher(project, tiny_model, sign
         project,
         LEARN,
         f"algorithm.advantage=distill algorithm.teacher={teacher}",
-        f"data.val={project.folder}/val.jsonl reward.function=none",
+        f"data.val={project.folder}/val.jsonl reward.function=none rollout.max_new_tokens=2 rollout.samples=64",
     )
     assert sign * gain(project, "teacher_kl") < -0.5
     assert ("validation teacher KL" in printed, "Warning" in printed, project.metrics("reward/mean")) == (
@@ -116,7 +122,7 @@ def test_distillation_draws_the_student_to_its_teacher(project, tiny_model, sign
 def test_supervised_fine_tuning_lowers_the_cross_entropy_of_the_replies(project, tiny_model, sign):
     project.write("train.jsonl", SENTENCES)
     project.write("val.jsonl", SENTENCES[:1])
-    printed = train(project, SFT, "train.steps=100 train.epochs=5 train.lr=0.01")
+    printed = train(project, SFT, "train.steps=100 train.epochs=5 train.lr=0.01 agent.history=keep")
     first, *_, last = (line["val/loss"] for line in project.metrics("val/loss"))
     assert last < first / 3 if sign > 0 else last > first
     assert (len(project.metrics("loss")), "validation loss" in printed, "Warning" in printed) == (10, True, False)
@@ -156,6 +162,24 @@ def test_dynamic_sampling_replaces_groups_without_signal_up_to_its_cap(project):
     assert "used up its refills with 2 groups still missing" in printed
 
 
+def test_a_bare_reward_is_its_own_acc(project):
+    train(project, "algorithm.max_refills=1 algorithm.refill_on=acc train.steps=1")
+    assert project.metrics("groups/refills")[0]["groups/refills"] == 0
+
+
+def test_the_models_warm_up_starts_when_the_critics_ends(project):
+    train(project, "algorithm.advantage=gae critic.warmup_steps=2 train.warmup_steps=2 critic.lr=0.002")
+    rates = [(line["lr"], line["critic/lr"]) for line in project.metrics("lr")]
+    assert rates == [(0, 0.001), (0, 0.002), (0.0005, 0.002), (0.001, 0.002)]
+
+
+def test_the_policy_loss_counts_episodes_that_were_not_computed(project):
+    train(project, "reward.function=OWN:on_q1 train.prompts_per_step=4 train.steps=1 algorithm.advantage=OWN:as_given")
+    (line,) = project.metrics("loss")
+    assert line["tokens/trained"] < line["tokens/sampled"]
+    assert line["policy_loss"] == pytest.approx(-line["tokens/trained"] / line["tokens/sampled"])
+
+
 def test_a_task_that_a_refill_takes_again_gets_new_samples(project):
     train(project, "algorithm.max_refills=3 train.steps=1", reward="constant")
     episodes = project.episodes("train_1")
@@ -180,6 +204,11 @@ def test_remax_measures_against_the_greedy_reply_and_does_not_train_on_it(projec
     assert len(episodes) == 8
 
 
+def test_a_warm_up_ratio_counts_the_steps_that_epochs_come_to(project):
+    train(project, "train.steps=100 train.epochs=2 train.warmup_ratio=0.5")
+    assert [line["lr"] for line in project.metrics("lr")] == [5e-4, 1e-3, 1e-3, 1e-3]
+
+
 def test_the_schedule_sets_how_far_the_weights_move(project, tiny_model):
     train(project, "train.steps=1 train.warmup_steps=4")
     before, after = (load_reference(path).model.norm.weight for path in (tiny_model(), project.run / "model"))
@@ -198,7 +227,8 @@ def test_an_own_advantage_gets_what_it_asks_for(project):
     [
         ("algorithm.advantage=OWN:too_few", "a finite number for each"),
         ("algorithm.advantage=OWN:divides", r"(?s)own\.py.*ZeroDivisionError"),
-        ("algorithm.max_refills=1 algorithm.refill_on=acc", "refill_on is acc, and the reward .* only score"),
+        ("algorithm.max_refills=1 algorithm.refill_on=right", "refill_on is right, and the reward .* only score"),
+        ("algorithm.advantage=gae critic.lr=1e30", "critic's values are not finite.*Lower critic.lr"),
     ],
 )
 def test_a_fault_that_shows_only_in_a_step_is_named(project, settings, message):

@@ -55,7 +55,7 @@ EQUAL = {
     },
     "trainer.critic_warmup=5 critic.model.path=other/model": {"critic.warmup_steps": 4, "critic.path": "other/model"},
     f"{GRPO} trainer.total_training_steps=50 A.actor.optim={{lr_warmup_steps_ratio:0.1,warmup_style:cosine}}": {
-        "train.steps": 50, "train.epochs": None, "train.warmup_steps": 5, "train.decay": "cosine",
+        "train.steps": 50, "train.epochs": None, "train.warmup_ratio": 0.1, "train.decay": "cosine",
     },
     "A.model.lora_rank=8 A.model.target_modules=[q_proj]": {"lora.alpha": 16, "lora.modules": ["q_proj"]},
     "A.model.lora_alpha=64": {"lora.rank": 0},
@@ -113,7 +113,6 @@ def test_the_overlong_penalty_is_that_of_the_dapo_manager(dry_run, limit):
         ("data.truncation=right", "rollick has error, left"),
         ("algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive", "rollick has fixed"),
         ("A.actor.optim.weight_decay=0.1", "critic.optim.weight_decay=0.01: the critic shares"),
-        (f"{GRPO} A.actor.optim.lr_warmup_steps_ratio=0.1", "total_training_steps"),
         ("A.rollout.tensor_model_parallel_size=3", "divide the run's 8 GPUs"),
         ("data.train_batch_size=many", "Give a whole number"),
         ("data.train_batch_size=", "Give a whole number"),

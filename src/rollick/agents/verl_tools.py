@@ -178,10 +178,12 @@ def _find_class(name: str, path: Path, where: str) -> Callable[..., Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-3 and ${oc.env:NAME,default} as OmegaConf does for verl."""
+    """Reads 1e-3, dates and ${oc.env:NAME,default} as OmegaConf does for verl."""
 
     def text(self, node: yaml.ScalarNode) -> str:
         def fill(match: re.Match[str]) -> str:
+            if match[0].startswith("\\"):
+                return match[0][1:]
             line = f"line {node.start_mark.line + 1}"
             if not (named := re.fullmatch(r"""oc\.env:\s*(\w+)\s*(?:,\s*["']?(.*?)["']?\s*)?""", match[1])):
                 raise ValueError(f"{line}: only ${{oc.env:NAME}} is filled in. Write the value of {match[0]}.")
@@ -189,8 +191,9 @@ class _Loader(yaml.SafeLoader):
                 raise ValueError(f"{line}: the environment variable {named[1]} is not set. Set it.")
             return str(value)
 
-        return re.sub(r"\$\{(.*?)\}", fill, node.value)
+        return re.sub(r"\\?\$\{(.*?)\}", fill, node.value)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:str", _Loader.text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.text)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")

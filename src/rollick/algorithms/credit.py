@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollick.algorithms import advantages
+from rollick.algorithms import advantages, losses
 from rollick.algorithms.advantages import Numbers
-from rollick.algorithms.losses import KL
 from rollick.config.algorithm import AlgorithmConfig
 from rollick.errors import RunError
 from rollick.types import Episode
@@ -58,7 +57,8 @@ class Credit:
         """Each episode's `advantage` and, where they apply, its `returns`, `reward_kl` and penalised `reward`."""
         config, name = self.config, self.config.advantage
         if name == "distill":
-            return {"advantage": [advantages.distill(t["sampler_logprob"], t["teacher_logprob"]) for t in traces]}
+            pairs = [(each.get("old_logprob", each["sampler_logprob"]), each["teacher_logprob"]) for each in traces]
+            return {"advantage": [advantages.distill(*pair) for pair in pairs]}
         kls = [self._kl(trace) for trace in traces]
         rewards = [-config.reward_kl_coef * kl for kl in kls]
         penalties = [-float(each.sum()) for each in rewards]
@@ -82,7 +82,7 @@ class Credit:
         if not self.config.reward_kl_coef:
             return np.zeros_like(trace["sampler_logprob"])
         log_ratio = torch.from_numpy(trace["old_logprob"] - trace["reference_logprob"])
-        return KL[self.config.reward_kl_estimator](log_ratio).numpy()
+        return losses.kl(log_ratio, self.config.reward_kl_estimator, self.config.k3_cap).numpy()
 
     def _compare(self, group: Sequence[Episode], rewards: list[float]) -> Sequence[float]:
         if not self.own:

@@ -1,7 +1,5 @@
 """The loss of each token. A log-ratio is a log-probability now, minus that before the step or under the reference."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -54,13 +52,12 @@ def truncated_importance(log_ratio: Tensor, cap: float) -> tuple[Tensor, Tensor]
     return ratio.clamp(max=cap), ratio > cap
 
 
-def _k3(log_ratio: Tensor) -> Tensor:
+def kl(log_ratio: Tensor, estimator: str, k3_cap: float | None) -> Tensor:
+    """Schulman 2020, Approximating KL Divergence: estimates of KL(policy, reference), from a token's log-ratio."""
+    if estimator != "k3":
+        return log_ratio if estimator == "k1" else log_ratio**2 / 2
     inverse = (-log_ratio).clamp(max=_LARGEST_LOG_RATIO)
-    return inverse.expm1() - inverse
-
-
-KL: dict[str, Callable[[Tensor], Tensor]] = {"k1": lambda gap: gap, "k2": lambda gap: gap**2 / 2, "k3": _k3}
-"""Schulman 2020, Approximating KL Divergence: estimates of KL(policy, reference), from a token's log-ratio."""
+    return (inverse.expm1() - inverse).clamp(max=k3_cap or torch.inf)
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class Objective:
         figures["entropy"] = entropy.detach()
         if config.kl_coef:
             assert targets.reference_logprob is not None
-            kl = losses.KL[config.kl_estimator](logprob - to_device(targets.reference_logprob, device))
+            kl = losses.kl(logprob - to_device(targets.reference_logprob, device), config.kl_estimator, config.k3_cap)
             loss, figures["kl"] = loss + config.kl_coef * kl, kl.detach()
         if config.entropy_coef:
             loss = loss - config.entropy_coef * entropy

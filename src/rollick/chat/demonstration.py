@@ -127,6 +127,11 @@ def _written(template: Template, prompt: Prompt, message: Message, tools: Sequen
             text = text.lstrip().removeprefix(_THINK).lstrip()
         elif _THOUGHT not in text:
             text = f"{thought}\n{_THOUGHT}\n\n{text}" if end != prompt.text else f"{thought}{_THOUGHT}{text}"
+    if squeezed(str(message.get("reasoning_content") or "")) not in squeezed(text):
+        raise InputError(
+            "a reply has reasoning_content, which this model's template leaves out. Remove it, or put it at the "
+            "start of the content, between <think> and </think>."
+        )
     return text, closing
 
 

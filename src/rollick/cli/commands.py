@@ -79,6 +79,11 @@ def evaluate(
     config, console = load_config(path, overrides), Console(sys.stderr)
     if not config.data.val:
         raise InputError("data.val is not set. Give the prompts to evaluate on, as data.val=FILE.")
+    if config.algorithm.is_supervised:
+        raise InputError(
+            "rollick eval scores sampled replies, and this config is for fine-tuning, whose val/loss is in the run's "
+            "metrics.jsonl. Give model.path, and prompts with answers as data.val, without the config."
+        )
     if episodes and (episodes.exists() or not episodes.parent.is_dir()):
         raise InputError(f"--episodes: give a new file in a folder that exists, not {episodes}.")
     _preflight(config, console)

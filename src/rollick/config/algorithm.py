@@ -57,6 +57,8 @@ class AlgorithmConfig(Section):
     """Weight of the same divergence as a penalty in each token's reward."""
     reward_kl_estimator: Estimator = "k1"
     """How that one is estimated."""
+    k3_cap: float | None = Field(None, gt=0)
+    """A token's `k3` estimate counts up to this, and gives no gradient beyond it. verl has 10."""
     gamma: float = Field(1.0, ge=0, le=1)
     """For `gae` and `reinforce_pp`: the discount from one sampled token to the next."""
     gae_lambda: float = Field(1.0, ge=0, le=1)
@@ -99,6 +101,7 @@ class AlgorithmConfig(Section):
             "constant_length": (self.normalize == "constant", "normalize=constant"),
             "kl_estimator": (self.kl_coef > 0, "kl_coef above 0"),
             "reward_kl_estimator": (self.reward_kl_coef > 0, "reward_kl_coef above 0"),
+            "k3_cap": (self.uses_k3, "a KL term that is estimated by k3"),
             "gamma": (advantage in ("gae", "reinforce_pp"), "advantage=gae or reinforce_pp"),
             "gae_lambda": (advantage == "gae", "advantage=gae"),
             "teacher": (advantage == "distill", "advantage=distill"),
@@ -116,6 +119,11 @@ class AlgorithmConfig(Section):
     @property
     def needs_reference(self) -> bool:
         return bool(self.kl_coef or self.reward_kl_coef)
+
+    @property
+    def uses_k3(self) -> bool:
+        terms = [(self.kl_coef, self.kl_estimator), (self.reward_kl_coef, self.reward_kl_estimator)]
+        return any(weight and name == "k3" for weight, name in terms)
 
     @property
     def needs_critic(self) -> bool:
@@ -140,4 +148,4 @@ class CriticConfig(Section):
     clip: float | None = Field(0.5, gt=0)
     """A value gains nothing by moving further than this within a step. `null` sets no bound."""
     warmup_steps: int = Field(0, ge=0)
-    """In this many first steps, only the critic learns."""
+    """In this many first steps, only the critic learns. The model's own schedule starts after them."""

@@ -21,7 +21,8 @@ from rollick.errors import InputError
 FORMAT_VERSION = 1
 _FOR_SAMPLING = [
     *(f"rollout.{name}" for name in ("engine", "samples", "temperature", "top_k", "top_p", "ignore_eos", "max_lag")),
-    *("rollout.max_batch", "rollout.cache_gib", "rollout.gpus", "val.temperature", "agent", "reward", "transport"),
+    *("rollout.max_batch", "rollout.cache_gib", "rollout.gpus", "val.temperature", "reward", "transport"),
+    *(f"agent.{name}" for name in AgentConfig.model_fields if name != "history"),
 ]
 
 

@@ -32,6 +32,8 @@ class TrainConfig(Section):
     """AdamW's learning rate."""
     warmup_steps: int = Field(0, ge=0)
     """The learning rate rises in a straight line over this many first steps."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """In place of `warmup_steps`: this share of the run's steps."""
     decay: Literal["constant", "linear", "cosine"] = "constant"
     """How it then falls towards the end of the run."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
@@ -66,6 +68,8 @@ class TrainConfig(Section):
     def _all_take_effect(self) -> Self:
         if self.epochs and self.steps != type(self).model_fields["steps"].default:
             raise ValueError("steps and epochs both say how long the run is. Remove one")
+        if self.warmup_ratio and self.warmup_steps:
+            raise ValueError("warmup_steps and warmup_ratio both say how long the warm-up is. Remove one")
         if self.min_lr_ratio and self.decay == "constant":
             raise ValueError("min_lr_ratio would have no effect, as the rate does not fall. Remove it, or set decay")
         return self

@@ -1,8 +1,9 @@
 """What a row must hold to be imitated: a conversation in which the assistant replies."""
 
+import re
 from typing import Any
 
-from rollick.data.rows import RowError, is_blank
+from rollick.data.rows import RowError, check_characters, copied, is_blank, parse_cell
 from rollick.types import Message
 
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -10,6 +11,8 @@ _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 
 def with_answer(prompt: Any, answer: Any) -> Any:
     """The row's answer becomes the reply to a prompt that ends without one. It may be messages itself."""
+    if isinstance(prompt, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", prompt):
+        check_characters(prompt := copied(parse_cell("messages", prompt)))
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if answer is None or not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
         return prompt
@@ -40,8 +43,9 @@ def check_replies(messages: list[Message], added: int) -> None:
             raise RowError(f"{name} is a reply with media, which the model cannot write. Move them to a user message")
         if is_blank(message["content"]) and not message.get("tool_calls"):
             raise RowError(f"{name} is an empty reply. Fill it in or remove the row")
-        if message.get("weight", 1) != 1:
-            raise RowError(f"{name} has a weight, and every reply counts alike. Remove the weight or the row")
+        for key in ("weight", "train", "loss_mask"):
+            if message.get(key, 1) != 1:
+                raise RowError(f"{name} has a {key} field, and every reply counts alike. Remove the field or the row")
 
 
 def read_switch(cell: Any) -> bool | None:

@@ -12,6 +12,8 @@ from rollick.types import Batch, Floats, Ints, Metrics, Targets
 
 # Each rank that has some of a group computes its prompt, so a group is cut only if it is well over one rank's share.
 _MOST_SHARES = 1.25
+# These are 0 for the tokens that were left out for having no advantage, which count all the same.
+_OVER_ALL_TOKENS = ("policy_loss", "clip_fraction", "dual_clip_fraction")
 
 
 def deal(batch: Batch, ranks: int, *, padded: bool = False) -> list[Ints]:
@@ -62,6 +64,7 @@ def step_metrics(batch: Batch, figures: Mapping[str, Tensor], computed: int, nor
         "loss": figures["loss"].sum().item(),
         "grad_norm": norm,
         **{name: values.mean().item() for name, values in figures.items() if name != "loss"},
+        **{name: figures[name].sum().item() / batch.totals.tokens for name in _OVER_ALL_TOKENS if name in figures},
         **mismatch,
         "tokens/trained": len(batch.targets.token),
         "tokens/computed": computed,

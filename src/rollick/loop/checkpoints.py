@@ -54,7 +54,7 @@ class Checkpoints:
         try:
             manifest = read_record(folder / _MANIFEST)
             for name, written in manifest["files"].items():
-                if (found := _describe(folder / name)) != written:
+                if (found := size_and_checksum(folder / name)) != written:
                     raise ValueError(f"{name} has {found}, and was saved with {written}")
             return Progress(manifest["step"], manifest["cursor"], tuple(manifest.get("pending", ())))
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -66,7 +66,9 @@ class Checkpoints:
             for name, learner in learners.items():
                 (folder / name).mkdir(parents=True)
                 await learner.save(folder / name)
-            files = {str(path.relative_to(folder)): _describe(path) for path in folder.rglob("*") if path.is_file()}
+            files = {
+                str(path.relative_to(folder)): size_and_checksum(path) for path in folder.rglob("*") if path.is_file()
+            }
             state = {name: value for name, value in asdict(progress).items() if value != ()}
             (folder / _MANIFEST).write_text(record_text(**state, files=dict(sorted(files.items()))))
 
@@ -82,7 +84,7 @@ class Checkpoints:
         return self.root / f"step_{step}"
 
 
-def _describe(path: Path) -> dict[str, int]:
+def size_and_checksum(path: Path) -> dict[str, int]:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**22):

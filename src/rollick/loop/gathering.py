@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rollick.chat.fitting import Fitted
 from rollick.config.schema import Config
@@ -11,7 +11,7 @@ from rollick.errors import RunError
 from rollick.loop.checkpoints import Progress
 from rollick.loop.flight import Flight
 from rollick.loop.schedule import row_at
-from rollick.types import Episode, Metrics, Task
+from rollick.types import Episode, Metrics, Score, Task
 
 
 class Source(Protocol):
@@ -57,10 +57,17 @@ async def gather(config: Config, data: Fitted, source: Source, progress: Progres
 
 def _differs(group: Sequence[Episode], key: str | None) -> bool:
     scores = [episode.score for episode in group if episode.score.value is not None]
-    if key and (without := next((score for score in scores if key not in score.extras), None)):
+    # As in verl, a bare number is its own `acc`. What is added to it, such as a penalty for length, is not.
+    extras = [_bare(score) | score.extras if key == "acc" else score.extras for score in scores]
+    if key and (without := next((each for each in extras if key not in each), None)) is not None:
         raise RunError(
             f"algorithm.refill_on is {key}, and the reward for {group[0].task.origin} returned only "
-            f"{', '.join(['score', *without.extras])}. Name one of those, or remove it."
+            f"{', '.join(['score', *without])}. Name one of those, or remove it."
         )
-    values = [score.extras[key] if key else score.value for score in scores]
+    values = [each[key] for each in extras] if key else [score.value for score in scores]
     return any(value != values[0] for value in values)
+
+
+def _bare(score: Score) -> dict[str, Any]:
+    is_bare = all(name.startswith("part/") for name in score.extras)
+    return {"acc": next(iter(score.extras.values()), score.value)} if is_bare else {}

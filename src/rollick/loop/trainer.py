@@ -65,7 +65,9 @@ class Trainer:
                 raise
             except Diverged as error:
                 saved = self.folder.checkpoints.steps()
-                remedy = f"Lower train.lr, and run again {f'from step {saved[-1]}' if saved else 'from the start'}."
+                remedy = (
+                    f"Lower {error.setting}, and run again {f'from step {saved[-1]}' if saved else 'from the start'}."
+                )
                 raise RunError(f"{error} {remedy if self.progress.step else 'Check the model.'}") from None
             except Exception:
                 with suppress(RunError):  # The first failure is the one to report.

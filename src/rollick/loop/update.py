@@ -12,6 +12,7 @@ from rollick.algorithms.credit import Credit
 from rollick.algorithms.objective import Objective, episode_means
 from rollick.algorithms.rates import rate_at
 from rollick.config.schema import Config
+from rollick.errors import Diverged
 from rollick.interfaces import Learner
 from rollick.loop.metrics import credit_metrics, critic_metrics
 from rollick.model.packing import by_episode, from_episodes, pack
@@ -50,8 +51,8 @@ class Updater:
         parts = self._mini_batches(episodes)
         keep_neutral = credit.is_by_token or self.objective.needs_neutral_episodes
         batches = [pack(part, keep_neutral, done if config.rollout.max_lag else None) for part in parts]
-        rate, acts = rate_at(done, config.train), done >= config.critic.warmup_steps
-        metrics = {"lr": config.train.lr * rate * acts}
+        rate = rate_at(done, config.train, config.critic.warmup_steps)
+        metrics = {"lr": config.train.lr * rate}
         batches = [await self._with_references(batch) for batch in batches]
         if credit.is_by_token:
             batches, figures = await self._credit_tokens(parts, batches)
@@ -61,11 +62,12 @@ class Updater:
         batches = [batch for batch in batches if len(batch.targets.token)]
         epochs = config.train.epochs_per_step
         if self.critic:
-            updates = [await self.critic.step(batch, rate) for batch in batches * epochs]
-            metrics |= critic_metrics(updates, batches) | {"critic/lr": config.critic.lr * rate}
+            critics_rate = rate_at(done, config.train)
+            updates = [await self.critic.step(batch, critics_rate) for batch in batches * epochs]
+            metrics |= critic_metrics(updates, batches) | {"critic/lr": config.critic.lr * critics_rate}
         if not self.objective.needs_neutral_episodes:  # AdamW's momentum would move the weights all the same.
             batches = [batch for batch in batches if batch.targets.advantage.any()]
-        return Learnt(await self._update_actor(batches, rate) if acts else [], metrics)
+        return Learnt(await self._update_actor(batches, rate) if rate else [], metrics)
 
     async def assess(self, episodes: Sequence[Episode]) -> Metrics:
         """For validation, how far the model is from what it should imitate."""
@@ -90,10 +92,15 @@ class Updater:
 
     async def _credit_tokens(self, parts: list[list[Episode]], batches: list[Batch]) -> tuple[list[Batch], Metrics]:
         # The sampler's log-probabilities would not do for a penalty: its rounding would rank a group of equal rewards.
-        actor = self.actor if self.config.algorithm.reward_kl_coef else None
+        # Nor would they for a teacher, if older weights gave them.
+        is_stale = self.teacher and self.config.rollout.max_lag
+        actor = self.actor if self.config.algorithm.reward_kl_coef or is_stale else None
         for name, learner in {"old_logprob": actor, "old_value": self.critic, "teacher_logprob": self.teacher}.items():
             if learner:
                 batches = [_with(batch, **{name: await learner.score(batch)}) for batch in batches]
+        values = (batch.targets.old_value for batch in batches)
+        if not all(each is None or np.isfinite(each**2).all() for each in values):
+            raise Diverged("The critic's values are not finite, or far too large.", setting="critic.lr")
         episodes = list(itertools.chain(*parts))
         traces = [trace for part, batch in zip(parts, batches, strict=True) for trace in by_episode(batch, len(part))]
         found = self.credit.by_token(episodes, traces)

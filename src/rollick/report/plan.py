@@ -30,6 +30,7 @@ class Plan:
     train_data: Fitted | None
     val_data: Fitted | None
     agent: str
+    tools: tuple[str, ...]
     tools_for: Callable[[Task], list[Schema]]
     servers: str | None = None
     warnings: tuple[str, ...] = ()
@@ -72,8 +73,8 @@ class Plan:
             rows["Learner"] = f"{how}, on {_count(train.ranks, 'rank')}" + " under Ray" * (config.runtime.kind == "ray")
         if self.servers:
             rows["Sampler"] = self.servers
-        if self.agent != "single_turn" or config.tools.functions:
-            tools = ", ".join(name.rpartition(":")[2] for name in config.tools.functions)
+        if self.agent != "single_turn" or self.tools:
+            tools = ", ".join(self.tools)
             turns = f", up to {_count(config.agent.max_turns, 'turn')}" if config.agent.max_turns else ""
             rows["Agent"] = f"{self.agent}{turns}{tools and f', with the tools {tools}'}"
         if self.template.limit < config.data.max_prompt_tokens:
@@ -115,6 +116,8 @@ class Plan:
                 "rollout.top_k and top_p leave out tokens that the loss still counts, which biases the gradient. "
                 "Sampler and learner both take log-probabilities over the whole vocabulary.",
             )
+        if self.critic and config.critic.warmup_steps >= train.steps:
+            console.warn_once("critic", "critic.warmup_steps covers the whole run, so the model will learn nothing.")
         if not (self.spec.stop_tokens or rollout.ignore_eos or self.is_supervised):
             console.warn_once("stop", "The model names no stop token, so every reply runs to its full length.")
 

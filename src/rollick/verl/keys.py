@@ -147,6 +147,7 @@ HARMLESS = {
     "it only saves memory. To keep the model in main memory, set actor_rollout_ref.actor.fsdp_config.offload_policy":
         "*.param_offload *.optimizer_offload *.grad_offload *.enable_activation_offload *_optimizer_config.*offload* "
         "*_optimizer_config.overlap_*",
+    "rollick always trains with dropout off": "*.override_config.*dropout *.override_config.*_pdrop",
     "it only changes rounding": "*dtype *.full_determinism *.use_precision_aware_optimizer",
     "one seed, data.seed, sets every random choice": "*.seed *.data_loader_seed",
     "it only changes speed or memory":

@@ -53,6 +53,8 @@ def algorithm(script: Script) -> None:
         if script[switch] and script[weight]:
             forms = _KL | {f"{name}+": plus or estimate for name, estimate in _KL.items()}
             script.put(f"algorithm.{ours}_estimator", script.choose(form, forms), form)
+            if script.settings[f"algorithm.{ours}_estimator"] == "k3":
+                script.put("algorithm.k3_cap", 10.0, form)
     if script["algorithm.use_kl_in_reward"]:
         script.choose("algorithm.kl_ctrl.type", {"fixed": None})
         script.leave("algorithm.kl_ctrl.type", "the weight is always fixed")
@@ -63,7 +65,7 @@ def optimizer(script: Script) -> None:
     script.copy({"train.max_grad_norm": "actor.optim.clip_grad", "train.epochs_per_step": "actor.ppo_epochs"})
     script.copy({"train.prompts_per_step": "data.train_batch_size"})
     script.copy({"train.prompts_per_update": "actor.ppo_mini_batch_size"})
-    if (steps := script["trainer.total_training_steps"]) is None:
+    if script["trainer.total_training_steps"] is None:
         script.copy({"train.epochs": "trainer.total_epochs"})
     else:
         script.copy({"train.steps": "trainer.total_training_steps"})
@@ -71,10 +73,8 @@ def optimizer(script: Script) -> None:
 
     if (script["actor.optim.lr_warmup_steps"] or 0) > 0:
         script.copy({"train.warmup_steps": "actor.optim.lr_warmup_steps"})
-    elif (ratio := script["actor.optim.lr_warmup_steps_ratio"]) and steps is None:
-        script.stop("actor.optim.lr_warmup_steps_ratio", "give optim.lr_warmup_steps or trainer.total_training_steps")
     else:
-        script.put("train.warmup_steps", int(min(ratio, 1) * (steps or 0)), "actor.optim.lr_warmup_steps_ratio")
+        script.copy({"train.warmup_ratio": "actor.optim.lr_warmup_steps_ratio"})
     is_megatron = script.settings["train.backend"] == "megatron"
     key = "actor.optim.lr_decay_style" if is_megatron else "actor.optim.lr_scheduler_type"
     script.put("train.decay", script.choose(key, {name: name for name in ("constant", "cosine", "linear")}), key)

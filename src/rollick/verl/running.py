@@ -101,6 +101,7 @@ def hardware(script: Script, has_gpus: bool) -> None:
     if script["actor.use_dynamic_bsz"]:
         key = "actor.ppo_max_token_len_per_gpu"
         script.put("train.micro_batch_tokens", script[key], f"{key} actor.use_dynamic_bsz")
+    script.leave("actor.use_dynamic_bsz actor.ppo_max_token_len_per_gpu", "rollick sizes each pass by its tokens")
 
     engine, key = script.choose("rollout.name", _ENGINES), "rollout.tensor_model_parallel_size"
     script.put("rollout.engine", engine, "rollout.name")

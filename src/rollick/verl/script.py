@@ -14,7 +14,7 @@ from rollick.verl.keys import DEFAULTS, full
 
 MAPPED, UNNECESSARY, HARMLESS, STOPS = "Mapped", "Unnecessary", "Unsupported, but harmless", "Unsupported"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
-_NULLABLE = "*.val_files *.clip_ratio_low *.clip_ratio_high *.lr_warmup_steps *.max_num_gen_batches"
+_NULLABLE = "*.val_files *.clip_ratio_low *.clip_ratio_high *.lr_warmup_steps *.min_lr_ratio *.max_num_gen_batches"
 
 
 def _fits(key: str, patterns: str) -> bool:
@@ -119,5 +119,7 @@ class Script:
             for why, patterns in table.items():
                 if _fits(key, patterns):
                     return kind, why
+        if _fits(key, "*.override_config.*"):
+            return STOPS, "rollick takes the model's config as it is. Change it in a copy of the model's folder"
         near = difflib.get_close_matches(key[:200], DEFAULTS, 1, 0.9)
         return STOPS, "rollick does not know this key" + "".join(f". Did you mean {name}?" for name in near)
