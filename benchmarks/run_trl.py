@@ -1,5 +1,6 @@
-"""TRL's side of step.py, run by TRL's own interpreter. Writes each step's seconds to a file."""
+"""TRL's side of step.py, run by TRL's own interpreter. It writes each micro-batch size's step times to a file."""
 
+import gc
 import itertools
 import json
 import random
@@ -13,36 +14,34 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import SAMPLES, WORKLOADS
 
-name, model, prompts, steps, micro_batch, result = sys.argv[1:]
-workload, scratch = WORKLOADS[name], str(Path(result).parent / "trl")
-times: list[float] = []
+name, model, data, result, prompts, steps, *sizes = sys.argv[1:]
+workload = WORKLOADS[name]
 
 
 class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
     def on_step_end(self, *_: object, **__: object) -> None:
         if workload.gpu:
             torch.cuda.synchronize()
-        times.append(time.perf_counter())
+        self.times.append(time.perf_counter())
 
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.on_step_end()
+    on_train_begin = on_step_end
 
 
 def reward(completions: list[object], **_: object) -> list[float]:
     return [random.random() for _ in completions]
 
 
-GRPOTrainer(
-    model,
-    reward,
-    train_dataset=Dataset.from_list(json.loads(Path(prompts).read_text())),
-    callbacks=[Clock()],
-    args=GRPOConfig(
-        output_dir=scratch,
+def seconds(micro_batch: int) -> list[float]:
+    gc.collect()
+    config = GRPOConfig(
+        output_dir=str(Path(result).parent / "trl"),
         max_steps=int(steps),
         num_generations=SAMPLES,
-        per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=workload.prompts * SAMPLES // int(micro_batch),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=int(prompts) * SAMPLES // micro_batch,
         max_completion_length=workload.new_tokens,
         generation_kwargs={"min_new_tokens": workload.new_tokens},
         # As in rollick: float32 weights, with bfloat16 arithmetic on a GPU, and no layer computed twice.
@@ -52,6 +51,10 @@ GRPOTrainer(
         gradient_checkpointing=False,
         save_strategy="no",
         report_to="none",
-    ),
-).train()
-Path(result).write_text(json.dumps([after - before for before, after in itertools.pairwise(times)]))
+    )
+    rows, clock = Dataset.from_list(json.loads(Path(data).read_text())), Clock()
+    GRPOTrainer(model, reward, train_dataset=rows, callbacks=[clock], args=config).train()
+    return [after - before for before, after in itertools.pairwise(clock.times)]
+
+
+Path(result).write_text(json.dumps({size: seconds(int(size)) for size in sizes}))

@@ -1,89 +1,99 @@
-"""Time a GRPO step of rollick, through `rollick train` with its default settings, and of TRL right after."""
+"""Time a GRPO step of rollick, and of TRL right after, and print a table. Fails if a target is missed."""
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from workloads import SAMPLES, SMALL_MODEL, WORKLOADS, make_prompts
+from floor import operations
+from peer import trl_python
+from runs import HERE, run, train, write_prompts
+from workloads import SAMPLES, SMALL_MODEL, WORKLOADS
 
-HERE = Path(__file__).parent
-# What rollick sets for itself on a CPU. It makes TRL faster too.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# What rollick sets for itself on a CPU.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "GLIBC_TUNABLES": "glibc.malloc.mxfast=0",
+}
+# Times as fast as TRL, and GiB.
+TARGETS = {"short": (3, 4), "fewshot": (7, 4), "long": (2.3, 5)}
+COLUMNS = [
+    *("Workload", "Step, s", "Sampling", "Learning", "New tokens/s", "Peak GiB", "Times the floor", "Utilisation"),
+    *("TRL, s", "Its micro-batch", "Its peak GiB", "Times as fast"),
+]
 
 
-def run(command: list[object], scratch: Path, environment: dict[str, str]) -> float:
-    """The command's peak resident memory, in GiB."""
-    with (scratch / "log").open("w") as log:
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[:3]} failed:\n{(scratch / 'log').read_text()[-4000:]}")
-    return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+def time_trl(name: str, model: str, data: Path, arguments: argparse.Namespace) -> tuple[float, str, float]:
+    """At the best of the micro-batch sizes. They are tried on a step of as few prompts as the largest takes."""
+    workload, python, result = WORKLOADS[name], arguments.trl_python or trl_python(), data.with_name("trl.json")
+
+    def timed(prompts: int, steps: int, *sizes: object) -> tuple[dict[str, list[float]], float]:
+        command = [python, HERE / "run_trl.py", name, model, data, result, prompts, steps, *sizes]
+        memory = run(command, {} if workload.gpu else KEEP_FREED_MEMORY)
+        print(f"{name}: TRL on {prompts} prompts, seconds by micro-batch: {result.read_text()}", file=sys.stderr)
+        return json.loads(result.read_text()), memory
+
+    sizes = sorted(arguments.trl_micro_batch or ([16, 32, 64] if workload.gpu else [2, 4, 8]), reverse=True)
+    trials = timed(max(sizes[0] // SAMPLES, 1), 1, *sizes)[0] if sizes[1:] else {str(sizes[0]): [0.0]}
+    best = min(trials, key=trials.__getitem__)
+    times, memory = timed(workload.prompts, arguments.steps, best)
+    return statistics.median(times[best]), best, memory
 
 
-def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
-    workload, steps, model = WORKLOADS[name], arguments.steps, SMALL_MODEL
+def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> bool:
+    workload, model = WORKLOADS[name], SMALL_MODEL
     if workload.gpu:  # In a process of its own, which gives the GPU's memory back.
         model = str(scratch / "model")
         code = "import sys, workloads; workloads.save_random_model(sys.argv[1])"
         subprocess.run([sys.executable, "-c", code, model], cwd=HERE, check=True)
-    prompts = scratch / "prompts.json"
-    prompts.write_text(
-        json.dumps([{"prompt": chat} for chat in make_prompts(workload, workload.prompts * steps, model)])
-    )
-    settings = {
-        "run_dir": scratch / "run",
-        "model.path": model,
-        "model.device": "cuda" if workload.gpu else "cpu",
-        "data.train": prompts,
-        "reward.function": f"{HERE / 'workloads.py'}:reward",
-        "rollout.samples": SAMPLES,
-        "rollout.max_new_tokens": workload.new_tokens,
-        "rollout.ignore_eos": True,
-        "train.steps": steps,
-        "train.prompts_per_step": workload.prompts,
-    }
-    overrides = [f"{key}={value}" for key, value in settings.items()] + arguments.set
-    memory = run([sys.executable, "-m", "rollick", "train", *overrides], scratch, {})
-    lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
-    ours, sample, learn = (
-        statistics.median(line[f"time/{key}"] for line in lines) for key in ("step", "sample", "learn")
-    )
-    rate = workload.prompts * SAMPLES * workload.new_tokens / ours
+    data = write_prompts(workload, arguments.steps, model, scratch / "prompts.json")
+    probe = [sys.executable, HERE / "floor.py", model, "cuda" if workload.gpu else "cpu"]
+    machine = json.loads(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout)
+    ours = train(workload, arguments.steps, model, data, arguments.set)
+    work = statistics.median(operations(step, machine["body"], machine["head"]) for step in ours.episodes)
+    floor, (step, sample, learn) = work / machine["rate"], map(ours.median, ("time/step", "time/sample", "time/learn"))
+    times, mismatch = [round(line["time/step"], 1) for line in ours.lines], ours.median("mismatch/max")
     print(
-        f"{name}: rollick {ours:.2f} s a step ({sample:.2f} sampling, {learn:.2f} learning), {rate:.0f} new tokens/s, "
-        f"{memory:.1f} GiB of RAM, mismatch/max {max(line['mismatch/max'] for line in lines):.1e}",
-        flush=True,
+        f"{name}: steps of {times} s, mismatch/max {mismatch:.0e}, floor {floor:.2f} s at "
+        f"{machine['rate'] / 1e9:,.0f} GFLOP/s",
+        file=sys.stderr,
     )
-    for micro_batch in arguments.trl_micro_batch if arguments.trl_python else []:
-        result = scratch / "trl.json"
-        command = [arguments.trl_python, HERE / "run_trl.py", name, model, prompts, steps, micro_batch, result]
-        memory = run(command, scratch, {} if workload.gpu else KEEP_FREED_MEMORY)
-        theirs = statistics.median(json.loads(result.read_text()))
-        print(
-            f"{name}: TRL {theirs:.2f} s a step at micro-batch {micro_batch}, {memory:.1f} GiB of RAM: "
-            f"rollick is {theirs / ours:.1f} times as fast",
-            flush=True,
-        )
+    cells = [name, f"{step:.1f}", f"{sample:.1f}", f"{learn:.1f}", f"{ours.median('tokens/sampled') / step:,.0f}"]
+    cells += [f"{ours.memory:.2f}", f"{step / floor:.2f}", f"{floor / step:.0%}"]
+    ratio, most = TARGETS.get(name, (0, float("inf")))
+    is_met = ours.memory <= most
+    if not arguments.alone and (arguments.trl_python or not workload.gpu):
+        theirs, size, memory = time_trl(name, model, data, arguments)
+        cells += [f"{theirs:.1f}", size, f"{memory:.1f}", f"{theirs / step:.1f}"]
+        is_met &= theirs / step >= ratio
+    print("|", " | ".join(cells + [""] * (len(COLUMNS) - len(cells))), "|", flush=True)
+    return is_met
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}. By default, all but gpu")
     parser.add_argument("--steps", type=int, default=3, help="the median of this many is reported")
-    parser.add_argument("--trl-python", help="an interpreter that has trl and the same torch")
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[8], help="sequences in TRL's forward pass")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--trl-python", help="an interpreter with trl and the same torch. gpu needs it to run TRL")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", help="sequences in TRL's forward pass, to try")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for rollick")
     arguments = parser.parse_args()
-    for name in arguments.workloads:
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {unknown.pop()}")
+    print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|", flush=True)
+    missed = []
+    for name in arguments.workloads or TARGETS:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(name, arguments, Path(scratch))
+            missed += [] if compare(name, arguments, Path(scratch)) else [name]
+    if missed:
+        print(f"Missed the target on: {', '.join(missed)}", file=sys.stderr)
+    return bool(missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Which device computes, in what precision, and how its memory is handled."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -55,10 +57,23 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 def keep_freed_memory() -> None:
     """Have glibc reuse large freed blocks. By default it unmaps them, and each new tensor pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        largest_fast_block, trim_threshold, mmap_max = 1, -1, -4
         libc = ctypes.CDLL(None)
+        libc.mallopt(largest_fast_block, 0)  # The scraps of aligning a tensor would keep freed blocks from joining.
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def empty(*shape: int) -> torch.Tensor:
+    """Float32 on the CPU, in a block that the next tensor of its size can take over.
+
+    torch asks for aligned memory, for which glibc before 2.38 needs a hole larger than the tensor. A forward pass then
+    leaves a third of its memory in holes.
+    """
+    if (count := math.prod(shape)) < 2**16:
+        return torch.empty(shape, dtype=torch.float32)
+    block = np.empty(count + 16, np.float32)
+    return torch.from_numpy(block[-block.ctypes.data % 64 // 4 :][:count].reshape(shape))
 
 
 def release_memory(device: torch.device) -> None:

@@ -66,6 +66,8 @@ class Sampling:
     stop_tokens: frozenset[int] = frozenset()
     continues: bool = False
     """A hint that a later request may extend this one."""
+    later_tokens: int = 0
+    """A hint of how many tokens those may add, beyond `max_new_tokens`."""
     group: str | None = None
     """A hint that requests of the same group begin alike."""
 

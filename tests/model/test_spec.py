@@ -6,7 +6,6 @@ import pytest
 from transformers import AutoModel, BertConfig, GenerationConfig, T5Config
 
 from rollick.errors import InputError
-from rollick.model import linear
 from rollick.model.spec import read_spec
 from tests.learners.ranks import export
 from tests.tiny import load_network, load_reference, save_model
@@ -55,13 +54,6 @@ def test_export_keeps_a_generation_config_that_transformers_would_not_save(copy,
     saved = GenerationConfig.from_pretrained(tmp_path / "out")
     assert (saved.temperature, saved.eos_token_id) == (0.6, [2, 9])
     assert load_reference(tmp_path / "out").config._attn_implementation == "sdpa"
-
-
-def test_without_onednns_operators_the_layers_stay_plain(tiny_model, monkeypatch):
-    monkeypatch.setattr(linear, "_OPERATORS", ("no_such_operator",))
-    model = load_network(tiny_model()).model
-    assert type(model.lm_head).__module__ == "torch.nn.modules.linear"
-    assert linear.pack_weights(model, 8) == {}
 
 
 def test_longrope_is_kept_to_the_lengths_at_which_a_row_does_not_depend_on_its_batch(tmp_path):

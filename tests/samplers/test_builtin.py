@@ -8,6 +8,8 @@ import torch
 
 from rollick.config.schema import RolloutConfig
 from rollick.errors import RunError
+from rollick.model.network import Network
+from rollick.model.packing import lay_out
 from rollick.model.spec import read_spec
 from rollick.samplers.builtin import packed, stepping
 from rollick.samplers.builtin.sampler import BuiltinSampler
@@ -46,22 +48,28 @@ def assert_exact(path, requests, replies, tolerance=1e-4):
         np.testing.assert_allclose(reply.logprobs, expected.detach(), atol=tolerance, rtol=0)
 
 
-def count_inputs(network):
-    """The number of tokens in each call of the model."""
-    calls = []
-    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: calls.append(ids[0].numel()))
+@pytest.fixture
+def prefilled(monkeypatch):
+    """The number of prompt tokens in each call of the model. Decoding steps are not among them."""
+    calls, body = [], Network.body
+
+    def counted(network, tokens, positions, attend):
+        calls.extend([len(tokens)] * (getattr(attend, "__name__", "") == "attend"))
+        return body(network, tokens, positions, attend)
+
+    monkeypatch.setattr(Network, "body", counted)
     return calls
 
 
 @pytest.mark.parametrize("max_batch", [64, 3, 1])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.25)])
-def test_a_later_turn_copies_what_earlier_prompts_computed(tiny_model, device, max_batch, dtype, tolerance):
+def test_a_later_turn_computes_only_what_is_new(tiny_model, device, prefilled, max_batch, dtype, tolerance):
     network = load_network(tiny_model(), device, dtype)
-    calls, requests, replies = count_inputs(network), [], []
+    requests, replies = [], []
 
     async def talk(sampler, prompt, seed):
         for turn in range(3):
-            request = (prompt, Sampling(12 - 4 * turn, stop_tokens=frozenset(range(260)), continues=True), seed + turn)
+            request = (prompt, Sampling(9, stop_tokens=STOPS, continues=True, later_tokens=22), seed + turn)
             reply = await sampler.generate(*request)
             requests.append(request)
             replies.append(reply)
@@ -74,8 +82,11 @@ def test_a_later_turn_copies_what_earlier_prompts_computed(tiny_model, device, m
     prompts = [list(range(100)) + prompt for prompt in PROMPTS]
     asyncio.run(run())
     assert_exact(tiny_model(), requests, replies, tolerance)
-    # The 100 shared tokens once, and then no more than what each prompt has of its own.
-    assert 100 < sum(calls) <= 100 + sum(len(prompt) - 100 for prompt, _, _ in requests)
+    # The 100 shared tokens, each first prompt's own, and then a reply's last token and the two that follow it.
+    # One row has only two slots, so there a turn that waits may be dropped.
+    most = 2 * sum(map(len, PROMPTS)) + 16 * 3 if max_batch > 1 else sum(len(each[0]) - 100 for each in requests)
+    assert 100 + 16 * 3 <= sum(prefilled) <= 100 + most
+    assert max_batch < 64 or sum(prefilled) == len(lay_out(sorted(map(np.array, prompts), key=list)).tokens) + 16 * 3
 
 
 @pytest.mark.parametrize("name", PACKED | PADDED)
@@ -123,18 +134,16 @@ def test_top_k_samples_from_the_likeliest_but_reports_the_full_distribution(tiny
 
 
 @pytest.mark.parametrize("max_batch", [64, 3])
-def test_each_prompt_is_prefilled_once(tiny_model, max_batch):
+def test_each_prompt_is_prefilled_once(tiny_model, prefilled, max_batch):
     network, prompts = load_network(tiny_model()), [list(range(10, 30)), list(range(40, 70))]
-    calls = count_inputs(network)
     sample(network, requests_for(Sampling(5), samples=8, prompts=prompts), max_batch=max_batch)
-    assert sum(calls) == 20 + 30 + 16 * 4
+    assert sum(prefilled) == 20 + 30
 
 
-def test_a_beginning_that_prompts_share_is_prefilled_once(tiny_model):
+def test_a_beginning_that_prompts_share_is_prefilled_once(tiny_model, prefilled):
     network = load_network(tiny_model())
-    calls = count_inputs(network)
     sample(network, requests_for(Sampling(1), prompts=[[*range(50), last] for last in (60, 61, 62)]))
-    assert calls == [53]
+    assert prefilled == [53]
 
 
 def test_a_finished_reply_gives_up_its_row_at_once(tiny_model):

@@ -93,7 +93,8 @@ class Attempt:
             self._refuse_if_over(context.cost)
             prompt, turn = context.prompt, self.counts["turns"]
             room = min(self.remaining - context.cost, max_tokens or self.remaining)
-            sampling = dataclasses.replace(self.sampling, max_new_tokens=room)
+            later = self.remaining - context.cost - room
+            sampling = dataclasses.replace(self.sampling, max_new_tokens=room, later_tokens=later)
             try:
                 seed = self._derived("reply", turn) if turn else self._seed
                 completion = self._until(

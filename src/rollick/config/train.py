@@ -47,7 +47,7 @@ class TrainConfig(Section):
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The most tokens in one forward pass; a longer episode gets a pass of its own. It sets memory and speed, and
     never changes the gradient. Unset: 4096, or for packed models on CUDA what fills half of the spare memory, up to
-    32768. A CPU gains nothing from joining groups past 1024 tokens, and does not."""
+    32768. A CPU gains nothing past about 1100, and ends a pass there unless a long prompt would be computed again."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for a third more arithmetic."""
     save_every: int = Field(10, ge=0)

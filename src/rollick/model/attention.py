@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rollick.devices import to_device
+from rollick.devices import empty, to_device
+from rollick.model import kernels
 from rollick.types import Layout
 
 IMPLEMENTATION = "rollick"
@@ -61,6 +62,22 @@ def _flash_serves(head_size: int) -> bool:
     return means[:, 0, 0].tolist() == [0.5, 1.0]
 
 
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.layout = layout
+        ctx.save_for_backward(query, key, value)
+        kernels.call("attend_rows", *layout, query, key, value, output := empty(*query.shape), None, None, None)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        of_query, of_key, of_value = empty(*query.shape), torch.zeros_like(key), torch.zeros_like(value)
+        kernels.call("attend_rows", *ctx.layout, query, key, value, of_query, grad.contiguous(), of_key, of_value)
+        return None, of_query, of_key, of_value
+
+
 class PrefixAttention:
     """Each row's own tokens attend to the whole row, whose earlier keys and values may belong to other rows."""
 
@@ -70,16 +87,18 @@ class PrefixAttention:
         self._paths = to_device(layout.paths[new.repeat(keys)], device)
         self._queries: list[int] = queries[new].tolist()
         self._keys: list[int] = keys[new].tolist()
-        self._offsets = [
-            to_device(np.cumsum([0, *sizes], dtype=np.int32), device) for sizes in (queries[new], keys[new])
-        ]
+        kind = np.int64 if device.type == "cpu" else np.int32
+        self._offsets = [to_device(np.cumsum([0, *sizes], dtype=kind), device) for sizes in (queries[new], keys[new])]
         self._mask: Tensor | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if kernels.serve(query):
+            rows = (len(self._keys), *self._offsets, self._paths, max(self._keys))
+            states = (each.contiguous() for each in (query, key, value))
+            output: Tensor = _Rows.apply((*rows, query.shape[1], *key.shape[1:], scale), *states)
+            return output
         if query.requires_grad and len(self._paths) > _MOST_COPIES_KEPT * len(query):
-            output: Tensor = checkpoint(
-                self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False
-            )
+            output = checkpoint(self._attend, query, key, value, scale, use_reentrant=False, preserve_rng_state=False)
             return output
         return self._attend(query, key, value, scale)
 

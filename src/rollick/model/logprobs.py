@@ -1,5 +1,6 @@
-"""Log-probabilities and entropies from hidden states, a chunk at a time, so that full logits never exist."""
+"""Log-probabilities and entropies from hidden states, a chunk at a time, so that the logits in memory are bounded."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,24 +8,32 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rollick.model import kernels
+
 
 def chunked_logprobs(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, tokens: Tensor, temperature: float, chunk: int
+    head: Callable[[Tensor], Tensor], hidden: Tensor, tokens: Tensor, temperature: float, chunk: int, kept: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Of `tokens` [targets] given `hidden` [targets, width]. The backward pass computes each chunk's logits again."""
+    """Of `tokens` [targets] given `hidden` [targets, width].
+
+    The first `kept` chunks keep their logits for the backward pass, and the others compute them again.
+    """
 
     def one_chunk(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        result: tuple[Tensor, Tensor] = _Measure.apply(head(states), targets, temperature)
+        logits = head(states)
+        result: tuple[Tensor, Tensor] = (_MeasureInC if kernels.serve(logits) else _Measure).apply(
+            logits, targets, temperature
+        )
         return result
 
-    chunks = zip(hidden.split(chunk), tokens.split(chunk), strict=True)
-    results = [checkpoint(one_chunk, *pair, use_reentrant=False, preserve_rng_state=False) for pair in chunks]
-    logprobs, entropies = zip(*results, strict=True)
+    again = functools.partial(checkpoint, one_chunk, use_reentrant=False, preserve_rng_state=False)
+    chunks = enumerate(zip(hidden.split(chunk), tokens.split(chunk), strict=True))
+    logprobs, entropies = zip(*[(one_chunk if at < kept else again)(*pair) for at, pair in chunks], strict=True)
     return torch.cat(logprobs), torch.cat(entropies)
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    """The one definition of a log-probability, for sampler and learner alike. Greedy counts as temperature 1."""
+    """What a log-probability is, for sampler and learner alike. Greedy counts as temperature 1."""
     if temperature not in (0, 1):
         logits = logits.float() / temperature
     return logits.log_softmax(-1, dtype=torch.float32)
@@ -52,3 +61,21 @@ class _Measure(torch.autograd.Function):
             surprise = (logprobs + entropy[:, None]).nan_to_num_(neginf=0)
             factor = surprise.mul_(-of_entropy[:, None] / ctx.temperature).add_(factor)
         return logprobs.exp().mul_(factor).scatter_add_(1, tokens[:, None], of_chosen), None, None
+
+
+class _MeasureInC(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        logits, tokens, ctx.sizes = logits.contiguous(), tokens.contiguous(), (*logits.shape, 1 / (temperature or 1))
+        if not 0 <= tokens.min() <= tokens.max() < logits.shape[1]:
+            raise IndexError(f"A token is outside the model's {logits.shape[1]} logits.")
+        chosen, entropy, shifts = (logits.new_empty(len(logits) * count) for count in (1, 1, 2))
+        kernels.call("measure", *ctx.sizes, logits, tokens, chosen, entropy, shifts)
+        ctx.save_for_backward(logits, tokens, entropy, shifts)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_chosen: Tensor, of_entropy: Tensor) -> tuple[Tensor, None, None]:
+        saved, grads = ctx.saved_tensors, (of_chosen.contiguous(), of_entropy.contiguous())
+        kernels.call("measure_backward", *ctx.sizes, *saved, *grads, of_logits := torch.empty_like(saved[0]))
+        return of_logits, None, None

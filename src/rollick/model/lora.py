@@ -68,11 +68,13 @@ class Adapters:
                 found[name.replace(_BASE, ".")] = [name] if layer == name else [name, layer + _DOWN, layer + _UP]
         return found
 
-    def merged_layers(self) -> Iterator[tuple[nn.Module, Tensor]]:
-        """Each adapted layer's plain one, and the weight that merging would give it."""
-        for name, layer in self._layers.items():
-            down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
-            yield layer.base_layer, self.merge(layer.weight, down, up, name)
+    def merged_layers(self) -> dict[nn.Module, Tensor]:
+        """The plain layers that can sample with the weights that merging would give them, and those weights."""
+        return {
+            layer.base_layer: self.merge(layer.weight, layer.lora_A.default.weight, layer.lora_B.default.weight, name)
+            for name, layer in self._layers.items()
+            if linear.takes_merged(layer.base_layer)
+        }
 
     def write(self, folder: Path, tensors: Mapping[str, Tensor], base: str) -> None:
         """A folder that `PeftModel.from_pretrained` loads."""
@@ -95,8 +97,7 @@ class Adapters:
         )
 
     def _forward(self, plain: nn.Module, adapted: Any, *args: Any, **kwargs: Any) -> Any:
-        # The sampler's packed copy of a weight has the adapter merged in.
-        return (plain if self._off or linear.is_packed(plain) else adapted)(*args, **kwargs)
+        return (plain if self._off or linear.is_merged(plain) else adapted)(*args, **kwargs)
 
 
 def count_adapters(spec: ModelSpec, config: LoraConfig) -> int:

@@ -17,6 +17,7 @@ from rollick.devices import Placement, memory_advice, to_device
 from rollick.errors import InputError
 from rollick.model import linear, value
 from rollick.model.attention import IMPLEMENTATION, Attend, PrefixAttention
+from rollick.model.fused import fuse
 from rollick.model.lora import Adapters
 from rollick.model.packing import rows_of
 from rollick.model.padding import pad_token_ids, unpad_input
@@ -54,9 +55,7 @@ class Network:
             self._place()
         if packed:
             model.set_attn_implementation(IMPLEMENTATION)
-            for module in model.modules():  # These architectures spell out in eight kernels what CUDA has as one.
-                if self.device.type == "cuda" and type(module) is type(model.model.norm):
-                    module.forward = functools.partial(_rms_norm, module)
+            fuse(model, self.device, self.dtype)
         if self.device.type == "cpu" and self.dtype == torch.float32:
             linear.accelerate(model)
         self.vision = Vision(model, spec.processor, placement) if spec.processor else None
@@ -189,10 +188,6 @@ def load_model(spec: ModelSpec, dtype: torch.dtype | Literal["auto"]) -> Any:
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
-    return nn.functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

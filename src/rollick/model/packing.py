@@ -118,7 +118,8 @@ def _media_before(row: TokenRow, end: int) -> tuple[Media, ...]:
 def split(batch: Batch, budget: int, *, padded: bool = False, enough: int | None = None) -> Iterator[Batch]:
     """Parts of at most `budget` tokens each, in order. A longer row goes alone.
 
-    A group is split only if it does not fit by itself, and groups are joined only up to `enough` tokens.
+    A part also ends at `enough` tokens, if the next one would compute at most a sixth of that again. It ends between
+    groups where it can.
     """
     layout, groups = batch.layout, batch.groups
     lengths, own = np.diff(layout.path_offsets), np.diff(layout.own_offsets)
@@ -131,7 +132,8 @@ def split(batch: Batch, budget: int, *, padded: bool = False, enough: int | None
                 boundary = stop
             width = max(width, lengths[stop])
             size = width * (stop + 1 - start) if padded else size + own[stop]
-            if size > budget or (boundary and enough and size > enough):
+            is_cheap = boundary if padded else 6 * (lengths[boundary or stop] - own[boundary or stop]) <= size
+            if size > budget or (enough and size > enough and is_cheap):
                 # A group that is cut computes its shared prefix, or encodes its pictures, twice.
                 stop = stop if padded and not batch.media else boundary or stop
                 break

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from rollick.chat.demonstration import demonstrate
 from rollick.chat.fitting import Fitted
@@ -12,6 +13,7 @@ from rollick.chat.formats import Schema
 from rollick.chat.template import Template
 from rollick.config.schema import Config
 from rollick.devices import Placement
+from rollick.model import kernels
 from rollick.model.lora import count_adapters
 from rollick.model.spec import ModelSpec
 from rollick.report.console import Console
@@ -116,6 +118,8 @@ class Plan:
                 "rollout.top_k and top_p leave out tokens that the loss still counts, which biases the gradient. "
                 "Sampler and learner both take log-probabilities over the whole vocabulary.",
             )
+        if self.placement == Placement(torch.device("cpu"), torch.float32) and (why := kernels.obstacle()):
+            console.warn_once("kernels", f"Steps will be slower, as gcc could not build the CPU kernels: {why}")
         if self.critic and config.critic.warmup_steps >= train.steps:
             console.warn_once("critic", "critic.warmup_steps covers the whole run, so the model will learn nothing.")
         if not (self.spec.stop_tokens or rollout.ignore_eos or self.is_supervised):

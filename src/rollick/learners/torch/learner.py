@@ -94,7 +94,8 @@ class TorchLearner:
             values = self._network.values(hidden)
             return values, torch.zeros_like(values), computed
         tokens = to_device(part.targets.token, hidden.device)
-        return *chunked_logprobs(self._network.head, hidden, tokens, self._temperature, self._sizes.chunk), computed
+        sizes = self._sizes.chunk, self._sizes.kept
+        return *chunked_logprobs(self._network.head, hidden, tokens, self._temperature, *sizes), computed
 
 
 def write_network(network: Network, folder: Path) -> None:

@@ -20,6 +20,8 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             self._masters.values(), config.lr, betas, weight_decay=config.weight_decay, fused=True
         )
+        # Made now, the moments lie together. Among a step's gradients, they would leave a CPU's heap full of holes.
+        self._moments = {each: {key: torch.empty_like(each) for key in MOMENTS} for each in self._masters.values()}
         pairs = [(network.model.get_parameter(name), master) for name, master in self._masters.items()]
         self._rounded = [(parameter, master) for parameter, master in pairs if parameter is not master]
         for parameter, master in self._rounded:
@@ -32,6 +34,10 @@ class Optimizer:
             if self._max_norm and value > self._max_norm:
                 torch._foreach_mul_(grads, self._max_norm / (value + 1e-6))
             self._adam.param_groups[0]["lr"] = self._lr * rate
+            for master, moments in self._moments.items():
+                if master.grad is not None and master not in self._adam.state:
+                    zeros = {key: moment.zero_() for key, moment in moments.items()}
+                    self._adam.state[master] = {STEP: torch.zeros((), device=master.device), **zeros}
             self._adam.step()
             self._round()
         self._adam.zero_grad()
@@ -52,7 +58,7 @@ class Optimizer:
             for name, master in self._masters.items():
                 fill(master, checkpoint.read(name, WEIGHT))
                 if name in checkpoint.stepped:
-                    state = {key: fill(torch.empty_like(master), checkpoint.read(name, key)) for key in MOMENTS}
+                    state = {key: fill(each, checkpoint.read(name, key)) for key, each in self._moments[master].items()}
                     self._adam.state[master] = {STEP: checkpoint.read(name, STEP).to(master.device, copy=True), **state}
         self._round()
 

@@ -11,16 +11,19 @@ class Sizes:
     budget: int
     """The most tokens in a forward pass."""
     enough: int | None
-    """Groups are joined in one pass only up to this many tokens."""
+    """A pass ends after about this many tokens, unless much would then be computed twice."""
     chunk: int
-    """Targets whose logits exist at once."""
+    """Targets whose logits are computed at once."""
+    kept: int = 0
+    """Chunks whose logits wait for the backward pass, which then need not compute them again."""
 
 
 def choose_sizes(network: Network, config: TrainConfig) -> Sizes:
     vocabulary = len(network.model.get_input_embeddings().weight)
     budget = config.micro_batch_tokens or (_fitting(network) if network.device.type == "cuda" else 4096)
-    if network.device.type == "cpu":  # A CPU is at full speed on 1,024 tokens, so more would only take memory.
-        return Sizes(budget, enough=1024, chunk=max(1, 2**24 // vocabulary))
+    if network.device.type == "cpu":  # A CPU is at full speed on this many tokens, so more would only take memory.
+        kept = 0 if config.activation_checkpointing else 3
+        return Sizes(budget, enough=1120, chunk=max(1, 2**24 // vocabulary), kept=kept)
     return Sizes(budget, enough=None, chunk=max(1, 2**27 // vocabulary))
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollick.devices import to_device
+from rollick.model import kernels
 from rollick.model.network import Network
 from rollick.samplers.builtin.requests import Budget, Queue
 from rollick.types import Ints
@@ -28,11 +29,12 @@ def shape_for(queue: Queue, budget: Budget) -> Shape:
     prompt_width, row_width = max(map(len, queue)), max(request.remaining for request in requests)
     # Stragglers keep their prompts, so a row is given twice its average share of a prompt.
     share = min(1.0, 2 * len(queue) / len(requests))
-    if any(request.sampling.continues for request in requests):  # Each later turn has a longer prompt of its own.
-        prompt_width, share = prompt_width + row_width, 1.0
+    # Each later turn has a longer prompt of its own, and an episode keeps that while its tools run.
+    if later := [request.sampling.later_tokens for request in requests if request.sampling.continues]:
+        prompt_width, share = prompt_width + row_width + max(later), 1.5
     rows = min(budget.tokens / (row_width + share * prompt_width), (budget.tokens - prompt_width) / row_width)
     rows = max(1, min(int(rows), budget.rows))
-    prompts = max(1, min(rows, (budget.tokens - rows * row_width) // prompt_width))
+    prompts = max(1, min(2 * rows if later else rows, (budget.tokens - rows * row_width) // prompt_width))
     return Shape(prompts, prompt_width, rows, row_width)
 
 
@@ -46,7 +48,8 @@ class Cache:
         self.prompts = like.new_empty(layers, 2, shape.prompts, heads, shape.prompt_width, size)
         self.rows = like.new_empty(layers, 2, shape.rows, heads, shape.row_width, size)
         self.last_hidden = like.new_empty(shape.prompts, network.spec.config.hidden_size)
-        self._clean_prompts = self._clean_rows = 0
+        # The CPU's kernel reads only what has been written.
+        self._clean_prompts, self._clean_rows = (shape.prompts, shape.rows) if kernels.serve(self.rows) else (0, 0)
 
     def prepare(self, prompts: int, rows: int) -> None:
         """Zero slots at their first use: a masked NaN would still spread, and untouched pages take no RAM."""
@@ -57,8 +60,26 @@ class Cache:
             self.rows[:, :, self._clean_rows : rows] = 0
             self._clean_rows = rows
 
+    def join(self, row: int, length: int, slot: int, prompt_length: int, target: int) -> None:
+        """The target slot gets a prompt, followed by a row's own tokens."""
+        if target != slot:
+            self.prompts[:, :, target, :, :prompt_length] = self.prompts[:, :, slot, :, :prompt_length]
+        self.prompts[:, :, target, :, prompt_length : prompt_length + length] = self.rows[:, :, row, :, :length]
+
     def move_row(self, source: int, target: int, length: int) -> None:
         self.rows[:, :, target, :, :length] = self.rows[:, :, source, :, :length]
+
+
+def compiled_attention(
+    cache: Cache, step: Tensor, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    """One new token a row, by the CPU's kernel."""
+    rows = len(query), step[PROMPT_SLOT], step[PROMPT_LENGTH], step[OWN_LENGTH]
+    held = *cache.shape, cache.prompts[layer], cache.rows[layer]
+    states = query.contiguous(), key.contiguous(), value.contiguous()
+    output = torch.empty_like(states[0])
+    kernels.call("attend_step", *rows, *held, query.shape[1], *key.shape[1:], scale, *states, output)
+    return output
 
 
 class DecodeAttention:

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from rollick.devices import to_device
+from rollick.model import kernels
 from rollick.model.logprobs import log_softmax
 from rollick.samplers.builtin.requests import Request
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
     """A token and its log-probability for each row, by inverting its distribution at `uniform`, in (0, 1]."""
+    if temperature and not top_k and top_p == 1 and kernels.serve(logits):
+        tokens, logprobs = torch.empty(len(logits), dtype=torch.int64), torch.empty_like(uniform)
+        kernels.call("draw", *logits.shape, 1 / temperature, logits.contiguous(), uniform, tokens, logprobs)
+        return tokens, logprobs
     logprobs = log_softmax(logits, temperature)
     if temperature == 0:
         tokens = logprobs.argmax(1, keepdim=True)

@@ -1,6 +1,7 @@
 """Continuous batching: a finished reply's row goes to the next request at once, and a prompt is prefilled once."""
 
 import bisect
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +42,9 @@ class PackedDecoder:
     def clear(self) -> None:
         self._rows: list[_Row] = []
         self._slots: dict[int, Context] = {}
+        """What each holds, from the longest unused to the latest."""
+        self._waiting: set[int] = set()
+        """The slots that hold a finished turn, for the next one to go on from."""
         self._cache: Cache | None = None
         self._stepper: Stepper | None = None
 
@@ -66,11 +70,45 @@ class PackedDecoder:
         rows = self._rows
         for index in reversed(range(len(rows))):
             if rows[index].request.reply.done():
+                if rows[index].request.sampling.continues:
+                    self._keep_turn(index)
                 last = rows.pop()
                 if index < len(rows):
                     assert self._cache
                     self._cache.move_row(len(rows), index, last.own_length)
                     rows[index] = last
+
+    def awaits(self, context: Context) -> bool:
+        """Whether this is the next turn of an episode whose earlier ones are held."""
+        return self._earlier_turn(context) is not None
+
+    def _earlier_turn(self, context: Context) -> int | None:
+        held = self._slots
+        begun = (slot for slot in self._waiting if context[: min(len(held[slot]), len(context) - 1)] == held[slot])
+        return max(begun, key=lambda slot: (len(held[slot]), slot), default=None)
+
+    def _keep_turn(self, index: int) -> None:
+        row, cache = self._rows[index], self._cache
+        assert cache
+        context = (*self._slots[row.slot], *row.request.tokens[-row.own_length - 1 : -1])
+        busy = {other.slot for other in self._rows if other is not row}
+        target = self._free_slot(cache, busy) if row.slot in busy else row.slot
+        if target is not None and len(context) <= cache.shape.prompt_width:
+            cache.prepare(target + 1, 0)
+            cache.join(index, row.own_length, row.slot, row.prompt_length, target)
+            self._hold(target, context)
+            self._waiting.add(target)
+
+    def _free_slot(self, cache: Cache, busy: set[int]) -> int | None:
+        """One that holds only a prompt, else a new one, else that of the turn which has waited longest."""
+        idle = [slot for slot in self._slots if slot not in busy]
+        new = range(len(self._slots), cache.shape.prompts)
+        return next(itertools.chain((slot for slot in idle if slot not in self._waiting), new, idle), None)
+
+    def _hold(self, slot: int, context: Context) -> None:
+        self._waiting.discard(slot)
+        self._slots.pop(slot, None)
+        self._slots[slot] = context
 
     @staticmethod
     def _fits(cache: Cache, context: Context, request: Request) -> bool:
@@ -80,20 +118,25 @@ class PackedDecoder:
         """Give free rows to waiting requests. One that is too long for this cache waits until it can be rebuilt."""
         if not queue or len(self._rows) == cache.shape.rows:
             return []
-        known = {context: slot for slot, context in self._slots.items()}
+        known = {context: slot for slot, context in self._slots.items() if slot not in self._waiting}
         busy = {row.slot for row in self._rows}
-        earlier = sorted(known.items()) if queue.peek()[1].sampling.continues else []
+        earlier = (
+            sorted((held, slot) for slot, held in self._slots.items()) if queue.peek()[1].sampling.continues else []
+        )
         admitted: list[int] = []
         new: dict[int, Context] = {}
-        free = (slot for slot in range(cache.shape.prompts) if slot not in busy)
         while queue and len(self._rows) < cache.shape.rows and self._fits(cache, *queue.peek()):
             context, request = queue.peek()
             slot = known.get(context)
             if slot is None:
-                if sum(map(len, new.values())) >= self._prefill_limit or (slot := next(free, None)) is None:
+                slot = self._earlier_turn(context)
+                slot = self._free_slot(cache, busy) if slot is None else slot
+                if sum(map(len, new.values())) >= self._prefill_limit or slot is None:
                     break
-                known.pop(self._slots.get(slot, ()), None)
-                known[context], self._slots[slot], new[slot] = slot, context, context
+                if known.get(replaced := self._slots.get(slot, ())) == slot:
+                    del known[replaced]
+                self._hold(slot, context)
+                known[context], new[slot] = slot, context
             busy.add(slot)
             queue.take(context)
             self._rows.append(_Row(request, slot, len(context)))

@@ -35,7 +35,7 @@ class BuiltinSampler:
         self._queue = Queue()
         self._version = 0
         self._paused = self._asleep = False
-        self._packed_weights: dict[torch.nn.Module, torch.Tensor] | None = None
+        self._merged: dict[torch.nn.Module, torch.Tensor] | None = None
         self._engine: asyncio.Task[None] | None = None
 
     async def generate(
@@ -50,6 +50,8 @@ class BuiltinSampler:
         elif media:
             raise InputError(f"A prompt has a picture, and {self._network.spec.why_no_pictures}. Remove the picture.")
         self._queue.add(request)
+        if isinstance(self._decoder, PackedDecoder) and self._decoder.awaits(request.prompt):
+            self._queue.move_to_end(request.prompt, last=False)  # Behind new episodes, its cache would be gone.
         self._start()
         return await request.reply
 
@@ -100,10 +102,9 @@ class BuiltinSampler:
 
     @torch.no_grad()
     def _step(self) -> None:
-        if self._packed_weights is None:
-            merged = self._network.adapters.merged_layers() if self._network.adapters else ()
-            self._packed_weights = linear.pack_weights(self._network.model, self._budget.rows, merged)
-        with linear.using(self._packed_weights), memory_advice("sampling", "Lower rollout.cache_gib or max_batch."):
+        if self._merged is None:
+            self._merged = self._network.adapters.merged_layers() if self._network.adapters else {}
+        with linear.using(self._merged), memory_advice("sampling", "Lower rollout.cache_gib or max_batch."):
             logits = self._decoder.step(self._queue)
             for request, token, logprob in draw_for(self._decoder.running, logits):
                 if math.isnan(logprob):
@@ -122,7 +123,7 @@ class BuiltinSampler:
         requests = [*self._decoder.running, *self._queue.requests()]
         self._decoder.clear()
         self._queue.clear()
-        self._packed_weights = None
+        self._merged = None
         return [request for request in requests if not request.reply.done()]
 
 

@@ -1,4 +1,4 @@
-"""Run the model's body for one decoding step: call by call, or on CUDA as a replayed graph."""
+"""Run the model's body for one decoding step: call by call, or as a replay of its kernels."""
 
 import functools
 import logging
@@ -8,13 +8,25 @@ import torch
 from torch import Tensor
 
 from rollick.devices import to_device
+from rollick.model import kernels
 from rollick.model.attention import Attend
+from rollick.model.kernels.replay import Recording
 from rollick.model.network import Network
-from rollick.samplers.builtin.cache import OWN_LENGTH, PROMPT_LENGTH, TOKEN, Cache, DecodeAttention, Shape
+from rollick.samplers.builtin.cache import (
+    OWN_LENGTH,
+    PROMPT_LENGTH,
+    TOKEN,
+    Cache,
+    DecodeAttention,
+    Shape,
+    compiled_attention,
+)
 from rollick.types import Ints
 
 # Below this many rows a GPU's step takes about the same time, so smaller graphs are not worth capturing.
 _SMALLEST_GRAPH = 64
+# A CPU computes this many rows as fast as one. A recording holds all of a step's activations.
+_LANES, _LARGEST_RECORDING = 16, 64
 
 
 class Stepper:
@@ -24,8 +36,34 @@ class Stepper:
     def __call__(self, step: Ints) -> Tensor:
         return self._body(to_device(step, self._network.device), DecodeAttention(self._cache, step))
 
+    def _padded(self, step: Ints, size: int) -> Tensor:
+        """Spare rows have no context, and write only to slots that hold nothing yet."""
+        spare = min(size, self._cache.shape.rows) - step.shape[1]
+        return to_device(np.pad(step, ((0, 0), (0, spare))), self._network.device)
+
     def _body(self, step: Tensor, attend: Attend) -> Tensor:
         return self._network.body(step[TOKEN], step[PROMPT_LENGTH] + step[OWN_LENGTH], attend)
+
+
+class CompiledStepper(Stepper):
+    """The weights flush the processor's caches in every layer, so Python would take a third of each step."""
+
+    def __init__(self, network: Network, cache: Cache) -> None:
+        super().__init__(network, cache)
+        self._recordings: dict[int, tuple[Recording, Tensor]] = {}
+
+    def __call__(self, step: Ints) -> Tensor:
+        rows = step.shape[1]
+        padded = self._padded(step, -(-rows // _LANES) * _LANES)
+        if (size := padded.shape[1]) in self._recordings:
+            recording, inputs = self._recordings[size]
+            inputs.copy_(padded)
+            return recording.replay()[:rows]
+        body = functools.partial(self._body, padded, functools.partial(compiled_attention, self._cache, padded))
+        if size > _LARGEST_RECORDING:
+            return body()[:rows]
+        self._recordings[size] = (recording := Recording(body)), padded
+        return recording.result[:rows]
 
 
 class GraphStepper(Stepper):
@@ -37,10 +75,8 @@ class GraphStepper(Stepper):
 
     def __call__(self, step: Ints) -> Tensor:
         rows = step.shape[1]
-        size = min(max(_SMALLEST_GRAPH, 1 << (rows - 1).bit_length()), self._cache.shape.rows)
-        # Spare rows have no context, and write only to slots that hold nothing yet.
-        padded = to_device(np.pad(step, ((0, 0), (0, size - rows))), self._network.device)
-        if size not in self._graphs:
+        padded = self._padded(step, max(_SMALLEST_GRAPH, 1 << (rows - 1).bit_length()))
+        if (size := padded.shape[1]) not in self._graphs:
             return self._capture(padded)[:rows]
         graph, inputs, hidden = self._graphs[size]
         inputs.copy_(padded)
@@ -60,7 +96,7 @@ class GraphStepper(Stepper):
 
 def choose_stepper(network: Network) -> type[Stepper]:
     if network.device.type != "cuda":
-        return Stepper
+        return CompiledStepper if kernels.serve(network.model.model.norm.weight) else Stepper
     try:  # Triton needs a C compiler and a recent GPU. Trying the kernel is the one sure test.
         from rollick.samplers.builtin.kernel import kernel_attention
 

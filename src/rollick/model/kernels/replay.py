@@ -1,0 +1,39 @@
+"""What a CUDA graph does, on a CPU: record a function's kernels once, and run them again without its Python."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rollick.model import kernels
+
+
+class Recording(TorchDispatchMode):
+    """Of a function whose course depends on no tensor's values. `result` is overwritten by each replay."""
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._calls: list[Callable[[], Any]] = []
+        with self, kernels.overheard(self._calls.append):
+            self.result = function()
+
+    def replay(self) -> Tensor:
+        for call in self._calls:
+            call()
+        return self.result
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(operator, *args, **kwargs or {})
+        result = call()
+        if operator._schema.is_mutable:
+            self._calls.append(call)
+        elif not (_is_view(result, args) or "empty" in operator.__name__):
+            self._calls.append(lambda: result.copy_(call()))
+        return result
+
+
+def _is_view(result: Any, args: Any) -> bool:
+    first = result if isinstance(result, Tensor) else result[0]
+    return isinstance(args[0], Tensor) and first.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
