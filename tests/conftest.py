@@ -1,4 +1,5 @@
 import functools
+import os
 import signal
 
 import pytest
@@ -8,6 +9,8 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 # A shell's background job starts with Ctrl-C ignored, which the processes that the tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# verl's scripts log to Weights & Biases by default, and no test may reach anyone's account.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 
 def pytest_runtest_setup(item):

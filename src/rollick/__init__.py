@@ -6,19 +6,36 @@ Nothing is imported here until it is asked for: manage_envs.py loads `rollick.en
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rollick.agents.chat import Chat
-    from rollick.errors import EpisodeOver
+    from rollick.api import Result, train
+    from rollick.errors import EpisodeOver, InputError, RunError
     from rollick.model.padding import index_first_axis, pad_input, pad_token_ids, unpad_input
     from rollick.types import Task
 
-__all__ = ["Chat", "EpisodeOver", "Task", "index_first_axis", "pad_input", "pad_token_ids", "unpad_input"]
+__all__ = [
+    "Chat",
+    "EpisodeOver",
+    "InputError",
+    "Result",
+    "RunError",
+    "Task",
+    "index_first_axis",
+    "pad_input",
+    "pad_token_ids",
+    "train",
+    "unpad_input",
+]
 
 _HOMES = {
     "Chat": "rollick.agents.chat",
     "EpisodeOver": "rollick.errors",
+    "InputError": "rollick.errors",
+    "Result": "rollick.api",
+    "RunError": "rollick.errors",
     "Task": "rollick.types",
     "index_first_axis": "rollick.model.padding",
     "pad_input": "rollick.model.padding",
     "pad_token_ids": "rollick.model.padding",
+    "train": "rollick.api",
     "unpad_input": "rollick.model.padding",
 }
 

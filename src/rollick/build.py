@@ -6,8 +6,11 @@ Everything that can be checked without weights is checked first.
 import asyncio
 import dataclasses
 import functools
+import shlex
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 
 from rollick.agents.attempt import Stage
@@ -15,13 +18,17 @@ from rollick.agents.roster import Roster
 from rollick.chat.demonstration import fit_conversations
 from rollick.chat.fitting import Fitted, fit
 from rollick.chat.template import Template
+from rollick.config.load import settings
 from rollick.config.schema import Config
 from rollick.data import Dataset, load_tasks
 from rollick.devices import choose_placement
+from rollick.doctor.finding import install
 from rollick.errors import InputError, WorkerFailed
 from rollick.interfaces import Learner
+from rollick.loop.assets import save_tokenizer
 from rollick.loop.checkpoints import Progress
 from rollick.loop.demonstrations import Demonstrations
+from rollick.loop.locking import locked
 from rollick.loop.publishing import Check, NoPublisher, Publisher
 from rollick.loop.rollouts import Rollouts
 from rollick.loop.run_folder import Identity, RunFolder
@@ -30,7 +37,9 @@ from rollick.loop.update import Updater
 from rollick.loop.validation import validation_metrics
 from rollick.model.companions import read_companion
 from rollick.model.spec import read_spec
+from rollick.report import trackers
 from rollick.report.console import Console
+from rollick.report.health import Health
 from rollick.report.plan import Plan
 from rollick.rewards import RewardPool
 from rollick.runtime.ray import Cluster
@@ -43,6 +52,7 @@ from rollick.types import Episode, Metrics, Sampling
 
 def train(config: Config, console: Console, *, dry_run: bool = False) -> None:
     folder = RunFolder(Path(config.check_for_training()))
+    trackers.require(config.report.trackers, lambda name: install(name, name))
     with ExitStack() as stack:
         rewards = stack.enter_context(driver_rewards(config))
         roster = stack.enter_context(Roster(config.agent, config.tools))
@@ -52,7 +62,7 @@ def train(config: Config, console: Console, *, dry_run: bool = False) -> None:
         config, identity = plan.config, _identity(plan, datasets)
         folder.check(identity)
         if not dry_run:
-            stack.enter_context(folder.locked())
+            stack.enter_context(locked(folder.path))
             folder.check(identity)  # Another run may have come and gone since.
         progress = folder.resume_point(config)
         plan.show(console)
@@ -63,7 +73,10 @@ def train(config: Config, console: Console, *, dry_run: bool = False) -> None:
         if dry_run:
             plan.show_prompts(console, [plan.train_data[row] for row in range(min(2, len(plan.train_data)))])
         elif progress is not None:
-            asyncio.run(_train(plan, staffing, rewards, roster, folder, identity, progress, console))
+            console.note(f"To see its curves and replies: rollick view {shlex.quote(str(folder.path))}")
+            with trackers.Trackers(config.report.trackers, folder.path, console.warn_once) as tracked:
+                make = functools.partial(_trainer, plan, staffing, roster, folder, console, tracked)
+                asyncio.run(_train(plan, staffing, rewards, make, folder, identity, progress, console))
             console.note(f"Done. The model is in {folder.model}")
 
 
@@ -158,7 +171,7 @@ async def _train(
     plan: Plan,
     staffing: Staffing,
     rewards: RewardPool,
-    roster: Roster,
+    make_trainer: Callable[[Crew, Progress], Trainer],
     folder: RunFolder,
     identity: Identity,
     progress: Progress,
@@ -169,9 +182,11 @@ async def _train(
         try:
             async with staffing.runtime() as runtime:
                 crew = await staffing.start(runtime, folder.path, rewards.score, console)
-                trainer = _trainer(plan, staffing, crew, roster, folder, progress, console)
+                trainer = make_trainer(crew, progress)
                 async with watching(crew.ranks):
-                    return await trainer.run(validated=folder.begin(plan.config, identity, progress.step))
+                    validated = folder.begin(plan.config, identity, progress.step, plan.placement.dtype_name)
+                    save_tokenizer(folder.path, plan.spec.tokenizer)
+                    return await trainer.run(validated)
         except WorkerFailed as error:
             if restarts == most:
                 more = "It has no restarts left" if most else "With runtime.max_restarts it does so by itself"
@@ -183,7 +198,14 @@ async def _train(
 
 
 def _trainer(
-    plan: Plan, staffing: Staffing, crew: Crew, roster: Roster, folder: RunFolder, progress: Progress, console: Console
+    plan: Plan,
+    staffing: Staffing,
+    roster: Roster,
+    folder: RunFolder,
+    console: Console,
+    tracked: trackers.Trackers,
+    crew: Crew,
+    progress: Progress,
 ) -> Trainer:
     config, actor, serving = plan.config, crew.learners["actor"], staffing.serving
     assert plan.train_data
@@ -205,7 +227,8 @@ def _trainer(
         folder=folder,
         console=console,
         progress=progress,
-        mismatch_limit=1e-3 if plan.placement.dtype.itemsize == 4 else 0.1,
+        health=Health({key: attrgetter(key)(config) for key, _ in settings()}, plan.placement.dtype_name),
+        trackers=tracked,
     )
 
 

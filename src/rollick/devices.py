@@ -21,11 +21,15 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
     def __str__(self) -> str:
         where = self.device.type
         if where == "cpu" or (where == "cuda" and torch.cuda.is_available()):
             where += f" ({torch.cuda.get_device_name() if where == 'cuda' else f'{torch.get_num_threads()} threads'})"
-        return f"{str(self.dtype).removeprefix('torch.')} on {where}"
+        return f"{self.dtype_name} on {where}"
 
 
 def choose_placement(device: str, dtype: str, offered: str | None = None) -> Placement:

@@ -215,7 +215,7 @@ def test_a_reward_that_forgets_to_return_draws_a_warning(project):
 def test_a_sampler_that_disagrees_with_the_learner_draws_a_warning(project, monkeypatch):
     assert "Warning" not in project.train("train.steps=1")
     monkeypatch.setattr("rollick.samplers.builtin.draw.log_softmax", lambda logits, _: (logits / 2).log_softmax(-1))
-    assert "Warning: Sampler and learner disagree" in project.train("train.steps=2")
+    assert "Warning: Sampler and learner have drifted apart" in project.train("train.steps=2")
 
 
 def test_gradients_that_are_never_finite_end_the_run(project, monkeypatch):

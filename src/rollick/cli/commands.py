@@ -56,14 +56,34 @@ def quickstart(
     path = write_project(folder or Path("quickstart"))
     config, console = load_config(path, overrides), Console()
     console.note(f"The project is in {path.parent}: config.yaml, reward.py, train.jsonl and val.jsonl.\n")
-    _train(config, console, dry_run)
+    run_training(config, console, dry_run)
     console.note(f"For your own job, edit those files and run: rollick train {shlex.quote(str(path))} run_dir=my-run")
 
 
 @app.command()
 def train(arguments: Settings = None, dry_run: DryRun = False) -> None:
     """Train a model, or resume the run in run_dir."""
-    _train(load_config(*_split(arguments)), Console(), dry_run)
+    run_training(load_config(*_split(arguments)), Console(), dry_run)
+
+
+@app.command()
+def view(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders. Several are overlaid.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one HTML file, and serve nothing.")] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="By default 8470, or a free one.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Listen here, not on 127.0.0.1.")] = None,
+) -> None:
+    """Show a run's curves, warnings and replies on a page that follows it."""
+    from rollick import viewer
+
+    if out and (host or port is not None):
+        raise InputError("--out serves nothing, so --host and --port would have no effect. Remove them.")
+    if out:
+        viewer.write(runs, out, Console().note)
+    else:
+        viewer.serve(runs, host or "127.0.0.1", port, Console().note)
 
 
 @app.command("eval")
@@ -130,7 +150,7 @@ def score(
 app.add_typer(machine.app)
 
 
-def _train(config: Config, console: Console, dry_run: bool) -> None:
+def run_training(config: Config, console: Console, dry_run: bool = False) -> None:
     config.check_for_training()  # Before the seconds that importing torch takes.
     _preflight(config, console)
     from rollick import build

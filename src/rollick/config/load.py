@@ -4,10 +4,12 @@ Scalars stay text until the schema says what they are, so `1e-5` is a number and
 """
 
 import difflib
+import io
 import itertools
+import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -44,10 +46,10 @@ _FUNCTIONS = [
 _PART = re.compile(r"reward\.plus\.[^.]+(\.function|\.args)?")
 
 
-def load_config(path: Path | None = None, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: Path | None = None, overrides: Sequence[str | Mapping[str, Any]] = ()) -> Config:
     tree: dict[str, Any] = {"model": {}}
     given = [(_read_file(path), path.parent)] if path else []
-    given += [(_read_override(override), Path()) for override in overrides]
+    given += [(_read_override(each) if isinstance(each, str) else _read_dict(each), Path()) for each in overrides]
     for values, folder in given:
         for key, value in values.items():
             *parents, name = key.split(".")
@@ -88,6 +90,19 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is over 1 MiB, the limit for a config. A data file goes under data.train.")
     node = _parse(text, str(path))
     return _flatten("", node, lambda at: f"{path}, line {at.start_mark.line + 1}") if node else {}
+
+
+def _read_dict(values: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping | os.PathLike) or hasattr(value, "tolist"):
+            return dict(value) if isinstance(value, Mapping) else getattr(value, "tolist", value.__str__)()
+        raise TypeError(f"{value!r:.80} is no text, number, path, list or dict")
+
+    try:
+        tree = json.loads(json.dumps(values, default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The config cannot be saved: {error}. Name a function as file.py:function.") from None
+    return _flatten("", _Dumper(io.StringIO()).represent_data(tree), lambda _: "The config")
 
 
 def _read_override(override: str) -> dict[str, Any]:

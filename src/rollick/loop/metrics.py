@@ -19,6 +19,7 @@ def training_metrics(episodes: Sequence[Episode], updates: Sequence[Metrics]) ->
     scores = rewards(episodes)
     groups = {episode.group for episode in episodes}
     greedy = [episode.baseline for episode in episodes if episode.baseline is not None]
+    logprobs = np.concatenate([np.empty(0), *(row.logprobs[row.sampled] for e in episodes for row in e.rows)])
     metrics = {
         "reward/mean": mean(scores),
         "reward/std": statistics.pstdev(scores) if scores else math.nan,
@@ -27,6 +28,7 @@ def training_metrics(episodes: Sequence[Episode], updates: Sequence[Metrics]) ->
         **extras(episodes, "reward/extra/"),
         **({"reward/greedy": mean(greedy)} if greedy else {}),
         **shape(episodes, ""),
+        "entropy/sampled": -float(logprobs.mean()) if len(logprobs) else math.nan,
         "groups/no_signal": 1 - len({episode.group for episode in episodes if episode.advantage}) / len(groups),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         **{name: sum(update.get(name, 0) for update in updates) for name in _COUNTS},
@@ -40,7 +42,7 @@ def training_metrics(episodes: Sequence[Episode], updates: Sequence[Metrics]) ->
 def applicable(metrics: Metrics, config: Config) -> Metrics:
     """Without those of a reward, or of sampling, that the run does not have."""
     absent = [] if config.has_reward else [r"reward/|groups/|val/(.+/)?reward$|val/failed"]
-    absent += [r"advantage/|mismatch/|tokens/sampled|time/publish"] if config.algorithm.is_supervised else []
+    absent += [r"advantage/|entropy/|mismatch/|tokens/sampled|time/publish"] if config.algorithm.is_supervised else []
     return {name: value for name, value in metrics.items() if not any(re.match(each, name) for each in absent)}
 
 

@@ -60,10 +60,12 @@ def _message(message: Message) -> Message:
     """Media given by path keep it. Bytes are named by their hash, as each episode would repeat them."""
     if isinstance(message["content"], str):
         return message
-    return message | {"content": [{key: _named(value) for key, value in part.items()} for part in message["content"]]}
+    return message | {
+        "content": [{key: media_name(value) for key, value in part.items()} for part in message["content"]]
+    }
 
 
-def _named(value: Any) -> Any:
+def media_name(value: Any) -> Any:
     return f"sha256:{hashlib.sha256(value).hexdigest()}" if isinstance(value, bytes) else value
 
 

@@ -1,10 +1,8 @@
 """A run's folder: who may write to it, what it holds, and rewinding it to its last checkpoint."""
 
-import fcntl
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from rollick.config.load import dump_config, load_config, settings
 from rollick.config.schema import Config
 from rollick.errors import InputError
 from rollick.interfaces import Learner
-from rollick.loop import atomic
+from rollick.loop import assets, atomic
 from rollick.loop.checkpoints import Checkpoints, Progress
 from rollick.loop.records import metrics_line, read_record, record_text, write_episodes
 from rollick.types import Episode, Metrics
@@ -31,21 +29,6 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._marker, self._metrics = path / "run.json", path / "metrics.jsonl"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The kernel holds the lock, so it ends with the process however that ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise InputError(f"run_dir: cannot write to {self.path}: {error.strerror}. Choose another.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another run is using {self.path}. Stop it, or choose another run_dir.") from None
-            yield
-
     def check(self, identity: Identity) -> None:
         """Refuse a folder that holds someone else's files, or training on another model or data."""
         if self.path.is_file():
@@ -57,7 +40,7 @@ class RunFolder:
                 )
             return
         before = _field(self._marker, "identity")
-        has_trained = self.checkpoints.steps() or self.model.exists() or any(line["step"] for line in self._lines())
+        has_trained = self.checkpoints.steps() or self.model.exists() or any(line["step"] for line in self.lines())
         for key, now in identity.items():
             then = before.get(key, {"value": "not set", "fingerprint": ""})
             if has_trained and then["fingerprint"] != now["fingerprint"]:
@@ -92,16 +75,16 @@ class RunFolder:
         pairs = ((key, *map(attrgetter(key), (before, config))) for key, _ in settings() if key not in _MAY_MOVE)
         return [f"{key} changes from {old} to {new}." for key, old, new in pairs if old != new]
 
-    def begin(self, config: Config, identity: Identity, step: int) -> bool:
+    def begin(self, config: Config, identity: Identity, step: int, dtype: str) -> bool:
         """Record the settings, and forget what came after checkpoint `step`. Says whether that step was validated."""
-        marker = record_text(identity=identity)
+        marker = record_text(identity=identity, dtype=dtype)
         saved = dump_config(config.model_copy(update={"run_dir": "."}))  # A copy of the folder must mean itself.
-        lines = [line for line in self._lines() if step and line["step"] <= step]
+        lines = [line for line in self.lines() if step and line["step"] <= step]
         metrics = "".join(json.dumps(line) + "\n" for line in lines)
         for path, text in ((self._marker, marker), (self.config, saved), (self._metrics, metrics)):
             with atomic.replacing(path) as partial:
                 partial.write_text(text, encoding="utf-8")
-        for folder in (self.path, self.checkpoints.root, self.path / "episodes"):
+        for folder in (self.path, self.checkpoints.root, self.path / "episodes", *self.path.glob("assets/**/")):
             atomic.sweep(folder)
         for path in self.path.glob("episodes/*"):
             if (name := re.fullmatch(r"(train|val)_(\d+)\.jsonl", path.name)) and int(name[2]) > step:
@@ -109,6 +92,7 @@ class RunFolder:
         return any(line["step"] == step and "time/val" in line for line in lines)
 
     def record(self, kind: str, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
+        assets.save_pictures(self.path, episodes)
         write_episodes(self.path / "episodes" / f"{kind}_{step}.jsonl", episodes, step)
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(metrics_line({"step": step, **metrics}))
@@ -119,7 +103,7 @@ class RunFolder:
             await actor.export(folder)
             (folder / "rollick.json").write_text(record_text(step=step))
 
-    def _lines(self) -> list[dict[str, Any]]:
+    def lines(self) -> list[dict[str, Any]]:
         # What follows the last newline is a line that a crash cut short.
         lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
         parsed = []

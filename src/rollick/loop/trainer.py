@@ -20,6 +20,8 @@ from rollick.loop.run_folder import RunFolder
 from rollick.loop.update import Updater
 from rollick.loop.validation import validation_metrics
 from rollick.report.console import Console
+from rollick.report.health import Health
+from rollick.report.trackers import Trackers
 from rollick.report.verl_names import verl_metrics
 from rollick.types import Episode, Metrics
 
@@ -37,7 +39,8 @@ class Trainer:
     folder: RunFolder
     console: Console
     progress: Progress
-    mismatch_limit: float
+    health: Health
+    trackers: Trackers
     _skipped: float = 0
     _interrupts: Interrupts = field(default_factory=Interrupts)
     # False while the weights are between two steps, when they must not be saved.
@@ -46,6 +49,10 @@ class Trainer:
     async def run(self, validated: bool) -> None:
         """Train from `progress` to the last step. `validated` says that its step needs no validation again."""
         train, actor = self.config.train, self.updater.actor
+        self.trackers.tend()
+        for line in self.folder.lines():
+            if "time/step" in line:
+                self.health.after(line)
         await self.publisher.learner_turn()
         if self.progress.step:
             await self.folder.checkpoints.load(self.progress, self.updater.learners)
@@ -140,12 +147,8 @@ class Trainer:
                 f"A step used up its refills with {metrics['groups/missing']} groups still missing. Such steps learn "
                 "from the groups that they have. Raise algorithm.max_refills or rollout.samples.",
             )
-        if metrics.get("mismatch/mean", 0) > self.mismatch_limit:
-            self.console.warn_once(
-                "mismatch",
-                f"Sampler and learner disagree on log-probabilities by {metrics['mismatch/mean']:.2g} on average, "
-                "more than rounding. This model may not train rightly with this version of transformers.",
-            )
+        for topic, text in self.health.after(applicable(metrics, self.config)).items():
+            self.console.warn_once(f"health/{topic}", text)
 
     async def _validate_if_due(self) -> None:
         if self.val_data and (self.progress.step == 0 or self._due(self.config.val.every)):
@@ -182,3 +185,4 @@ class Trainer:
         )
         self.folder.record(kind, self.progress.step, metrics | aliases, episodes)
         self.console.show(self.progress.step, metrics)
+        self.trackers.tend()

@@ -1,6 +1,8 @@
 """From verl's keys to the settings of the data, the samplers, the tools, the hardware and the run's folder."""
 
+from rollick.config.report import TRACKERS
 from rollick.errors import InputError
+from rollick.report.trackers import is_installed
 from rollick.verl.script import HARMLESS, Script
 
 _ENGINES = {"vllm": "vllm", "sglang": "sglang", "hf": "torch", "torch": "torch"}
@@ -130,8 +132,13 @@ def records(script: Script) -> None:
 
 
 def trackers(script: Script) -> None:
-    """The one place for `trainer.logger`, and for the names that a tracker would file the run under."""
-    if any(name != "console" for name in script["trainer.logger"]):
-        script.leave("trainer.logger", "metrics go only to the console and to metrics.jsonl", HARMLESS)
-    script.leave("trainer.logger", "metrics always go to the console and to metrics.jsonl")
-    script.leave("trainer.project_name trainer.experiment_name", "trainer.default_local_dir names the run")
+    key, names = "trainer.logger", "trainer.project_name trainer.experiment_name"
+    asked = [name for name in map(str, script[key]) if name != "console"]
+    usable = [name for name in asked if name in TRACKERS and is_installed(name)]
+    if left := [name for name in asked if name not in usable]:
+        why = (f"{name} is not installed" if name in TRACKERS else f"rollick has no {name}" for name in left)
+        script.leave(key, f"{', and '.join(why)}, so metrics do not go there", HARMLESS)
+    script.put("report.trackers", usable, key)
+    if {"wandb", "mlflow"} & set(usable):
+        script.copy({"report.project": "trainer.project_name", "report.name": "trainer.experiment_name"})
+    script.leave(names, "trainer.default_local_dir names the run")

@@ -1,0 +1,104 @@
+"""`rollick.train`.
+
+The run gets a process of its own. So a script needs no main guard, a notebook keeps its event loop, and all the memory
+comes back at the end.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rollick.config.load import dump_config, load_config
+from rollick.errors import InputError, RunError
+from rollick.loop import atomic
+from rollick.loop.locking import locked
+from rollick.report.stored import GrowingLines
+
+_REWARD = "assets/python_reward.py"
+_LOADER = '''"""Loads the function that was given to rollick.train."""
+
+import pickle
+import sys
+from pathlib import Path
+
+sys.path[:0] = {paths!a}
+reward = pickle.loads(Path(__file__).with_suffix(".pickle").read_bytes())
+'''
+
+
+@dataclass(frozen=True)
+class Result:
+    model_path: Path
+    """The trained model, which transformers loads."""
+    run_dir: Path
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of metrics.jsonl: one for each step, and one for each validation."""
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    reward: Callable[..., Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Result:
+    """Train a model, or resume the run in `run_dir`.
+
+    `config` is a YAML file or a dict, and `overrides` change it. Their keys may be nested or dotted. `reward` takes
+    the place of `reward.function`. Raises InputError for what cannot start, and RunError for what cannot go on.
+    """
+    if reward is not None and not callable(reward):
+        raise InputError(f"reward is {reward!r:.80}. Give a function, or name one in the config's reward.function.")
+    path, given = (None, [config]) if isinstance(config, Mapping) else (Path(config), [])
+    given += [overrides or {}, *([{"reward.function": f"{_REWARD}:reward"}] if reward else [])]
+    folder = Path(load_config(path, given).check_for_training())
+    if reward:
+        given[-1] = {"reward.function": f"{_store(reward, folder)}:reward"}
+    with tempfile.TemporaryDirectory() as scratch:
+        (settings := Path(scratch, "config.yaml")).write_text(dump_config(load_config(path, given)), encoding="utf-8")
+        status = _run([sys.executable, "-P", "-m", "rollick.cli.called", str(settings)])
+        if (failure := settings.with_name("error")).exists():
+            kind, message = pickle.loads(failure.read_bytes())
+            raise kind(message)
+    if status:
+        raise RunError(f"The run's process ended with status {status}, for the reason above. The same call resumes.")
+    return Result(folder / "model", folder, GrowingLines(folder / "metrics.jsonl").fresh()[1])
+
+
+def _store(reward: Callable[..., Any], folder: Path) -> Path:
+    """In the run's folder, where a cluster's nodes and `rollick train RUN/config.yaml` find it too."""
+    try:
+        pickled = cloudpickle.dumps(reward)
+    except Exception as error:  # An object's own pickling can raise anything.
+        raise InputError(
+            f"The reward cannot be sent to its workers: {error}. It uses something that cannot be pickled, such as a "
+            "client, a lock or an open file. Make that inside the function, or put the function in a file."
+        ) from None
+    loader, paths = folder / _REWARD, [str(Path(each).absolute()) for each in sys.path]
+    with locked(folder):
+        for target, content in {loader.with_suffix(".pickle"): pickled, loader: _LOADER.format(paths=paths)}.items():
+            with atomic.replacing(target) as partial:
+                partial.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return loader
+
+
+def _run(command: list[str]) -> int:
+    """A notebook shows only what goes through sys.stdout. A terminal gets the live bar."""
+    relayed = subprocess.PIPE if sys.stdout is not sys.__stdout__ else None
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=relayed, stderr=relayed and subprocess.STDOUT)
+    with process:
+        while True:
+            try:
+                for line in process.stdout or ():
+                    print(line.decode(errors="replace"), end="", flush=True)
+                return process.wait()
+            except KeyboardInterrupt:
+                process.send_signal(signal.SIGINT)

@@ -1,0 +1,111 @@
+"""The usual ways in which a run fails quietly, found in its metrics. The terminal and the page say the same."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Line = Mapping[str, Any]
+WINDOW = 5
+"""One odd step is normal, so most signs must last this many, or all of a shorter run."""
+
+
+@dataclass
+class Health:
+    settings: Mapping[str, Any]
+    """The run's, by dotted key."""
+    dtype: str
+    _lines: deque[Line] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    _first_entropy: float | None = None
+
+    def after(self, line: Line) -> dict[str, str]:
+        """What is wrong as of this training line, by topic."""
+        self._lines.append(line)
+        if self._first_entropy is None:
+            self._first_entropy = _entropy(line)
+        checks = {"signal": self._signal, "cut off": self._cut_off, "entropy": self._collapse}
+        checks |= {"rewards": self._rewards, "mismatch": self._mismatch, "lag": self._lag}
+        return {topic: text for topic, check in checks.items() if (text := check())}
+
+    def _lasting(self, values: Sequence[float | None], is_bad: Callable[[float], bool]) -> float | None:
+        """Their mean, if all are bad."""
+        bad = [value for value in values if value is not None and is_bad(value)]
+        return statistics.fmean(bad) if len(bad) >= min(WINDOW, self.settings.get("train.steps") or WINDOW) else None
+
+    def _stuck(self, name: str) -> float | None:
+        """The mean of a share that stays above a half. One that is falling fast is mending itself."""
+        shares = self._recent(name)
+        is_mending = (shares[0] or 0) - (shares[-1] or 0) > 0.2
+        return None if is_mending else self._lasting(shares, lambda share: share > 0.5)
+
+    def _recent(self, name: str) -> list[float | None]:
+        return [line.get(name) for line in self._lines]
+
+    def _signal(self) -> str | None:
+        if (share := self._stuck("groups/no_signal")) is None:
+            return None
+        refills = "" if self.settings.get("algorithm.max_refills") else ", or set algorithm.max_refills to replace them"
+        return (
+            f"Most groups carry no signal: in {share:.0%} of them every reply has the same reward, which teaches "
+            f"nothing. Raise rollout.samples{refills}. If all replies fail, use easier prompts or give partial credit. "
+            "If all succeed, use harder ones."
+        )
+
+    def _cut_off(self) -> str | None:
+        share = self._stuck("length/cut_off")
+        if share is None or self.settings.get("rollout.ignore_eos"):
+            return None
+        limit = self.settings.get("rollout.max_new_tokens")
+        return (
+            f"Most replies are cut off: {share:.0%} run out of tokens before they end. "
+            f"Raise rollout.max_new_tokens{f' from {limit}' if limit else ''}, or ask for shorter answers."
+        )
+
+    def _collapse(self) -> str | None:
+        first = self._first_entropy or 0
+        bound = min(max(first / 10, 0.01), 0.1)
+        now = self._lasting([_entropy(line) for line in self._lines], lambda value: value < bound)
+        if now is None or self.settings.get("algorithm.loss") == "sft":
+            return None
+        return (
+            f"Entropy has collapsed: it is {now:.2g}, and began at {first:.2g}. The model has stopped exploring. "
+            "Unless it has solved the task, lower train.lr, or raise algorithm.kl_coef or algorithm.entropy_coef."
+        )
+
+    def _rewards(self) -> str | None:
+        each = self.settings.get("train.prompts_per_step", 1) * self.settings.get("rollout.samples", 1)
+        replies = sum(each * (1 + (line.get("groups/refills") or 0)) for line in self._lines)
+        if (failed := sum(count or 0 for count in self._recent("reward/failed"))) < replies / 10:
+            return None
+        return (
+            f"Rewards are failing: {failed:,} of the last {replies:,} replies have no score, and are not learnt from. "
+            "Each one's episode has the error. Fix the reward, or raise reward.timeout if it is slow."
+        )
+
+    def _mismatch(self) -> str | None:
+        is_rough = self.dtype == "bfloat16"
+        if (gap := self._lines[-1].get("mismatch/mean") or 0) <= (0.1 if is_rough else 1e-3):
+            return None
+        if self.settings.get("rollout.engine", "torch") != "torch":
+            remedy = "Remove what changes the server's model from rollout.engine_args, or set rollout.engine=torch."
+        else:
+            remedy = "This model may not train rightly with this version of transformers. Try another model.path."
+        return (
+            f"Sampler and learner have drifted apart: their log-probabilities differ by {gap:.2g} on average, which "
+            f"is more than rounding. {'Try model.dtype=float32. ' * is_rough}{remedy}"
+        )
+
+    def _lag(self) -> str | None:
+        if (share := self._lasting(self._recent("lag/truncated"), lambda value: value > 0.1)) is None:
+            return None
+        return (
+            f"Sampler and learner have drifted apart: {share:.0%} of tokens come from weights too old to correct for. "
+            "Lower rollout.max_lag or train.lr."
+        )
+
+
+def _entropy(line: Line) -> float | None:
+    """The learner's own figure is absent from steps without signal, which is where a collapse leads."""
+    value: float | None = line.get("entropy/sampled", line.get("entropy"))
+    return value

@@ -1,0 +1,79 @@
+"""Each tracker gets a process that follows metrics.jsonl, so none can stop, slow or hang the training."""
+
+import importlib.util
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from rollick.errors import InputError, Stopped
+
+FAREWELL = 60.0
+"""Seconds that the trackers have to finish, once the run has."""
+_RETRY = 60.0
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+def require(names: list[str], install: Callable[[str], str]) -> None:
+    if missing := [name for name in names if not is_installed(name)]:
+        raise InputError(f"report.trackers: {missing[0]} is not installed. Add it, as with: {install(missing[0])}")
+
+
+class Trackers:
+    def __init__(self, names: list[str], folder: Path, warn: Callable[[str, str], None]) -> None:
+        self._names, self._folder, self._warn = dict.fromkeys(names), folder, warn
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+        self._started: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def tend(self) -> None:
+        """Start those that are not running. One that starts again sends what it has missed."""
+        for name in self._names:
+            if (process := self._running.get(name)) and process.poll() is not None:
+                self._end(name, b"", 0)
+            if name not in self._running and time.monotonic() - self._started.get(name, -_RETRY) >= _RETRY:
+                self._start(name)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        how = b"FINISHED" if kind is None else b"KILLED" if issubclass(kind, Stopped | KeyboardInterrupt) else b"FAILED"
+        for name in self._started.keys() - self._running.keys() if kind is None else ():
+            self._start(name)
+        deadline = time.monotonic() + FAREWELL * (kind is not KeyboardInterrupt)
+        for name in list(self._running):
+            self._end(name, how, max(deadline - time.monotonic(), 0))
+
+    def _start(self, name: str) -> None:
+        self._started[name] = time.monotonic()
+        command = [sys.executable, "-P", "-m", "rollick.report.trackers.follow", name, str(self._folder)]
+        try:
+            self._log(name).parent.mkdir(exist_ok=True)
+            with self._log(name).open("ab") as log:  # In its own session, so that Ctrl-C leaves it time to finish.
+                self._running[name] = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                )
+        except OSError as error:
+            self._warn(name, f"{name} could not be started: {error}. Training goes on.")
+
+    def _end(self, name: str, how: bytes, seconds: float) -> None:
+        process, cause = self._running.pop(name), "it did not finish in time"
+        try:
+            process.communicate(how, None if process.returncode is not None else seconds)
+            with suppress(OSError, IndexError):
+                cause = self._log(name).read_text(errors="replace").strip().splitlines()[-1][:300].rstrip(".")
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            process.wait()
+        if process.returncode:
+            remedy = f"Training is not affected, and metrics.jsonl has it all. See {self._log(name)}"
+            self._warn(name, f"The tracker {name} failed: {cause}. {remedy}")
+
+    def _log(self, name: str) -> Path:
+        return self._folder / "logs" / f"{name}.log"

@@ -1,0 +1,94 @@
+"""The three trackers, through their own clients. Each is imported only in its own process."""
+
+import os
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollick.types import Metrics
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    project: str
+    name: str
+    settings: dict[str, Any]
+    id: str | None
+    """What the tracker knows it by, if it has been there before."""
+
+
+class TensorBoard:
+    def __init__(self, run: Run) -> None:
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self.id, self._writer = "", EventFileWriter(str(run.folder / "tensorboard"))
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        self._writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        self._writer.flush()
+
+    def close(self, how: str) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Run) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self.id = run.id or secrets.token_hex(8)
+        self._run = wandb.init(project=run.project, name=run.name, id=self.id, resume="allow", dir=run.folder)
+        self._run.config.update(run.settings, allow_val_change=True)
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        self._run.log(metrics, step=step)
+
+    def close(self, how: str) -> None:
+        self._run.finish(int(how == "FAILED"))
+
+
+class MLflow:
+    def __init__(self, run: Run) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient()
+        if not (known := run.id):
+            found = client.get_experiment_by_name(run.project)
+            experiment = found.experiment_id if found else client.create_experiment(run.project)
+            known = client.create_run(experiment, run_name=run.name).info.run_id
+            # They cannot change later, so they are those that the run began with.
+            settings = [Param(_for_mlflow(key), str(value)[:6000]) for key, value in run.settings.items()]
+            client.log_batch(known, params=settings)
+        self.id: str = known
+        client.update_run(self.id, "RUNNING")
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self._client.log_batch(
+            self.id, [Metric(_for_mlflow(name), value, now, step) for name, value in metrics.items()]
+        )
+
+    def close(self, how: str) -> None:
+        self._client.set_terminated(self.id, how)
+
+
+def _for_mlflow(name: str) -> str:
+    """Its names have few kinds of character, and must be plain paths. A data source can be called anything."""
+    parts = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_")).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)[:250]
+
+
+Client = TensorBoard | WeightsAndBiases | MLflow
+CLIENTS: dict[str, type[Client]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}

@@ -1,0 +1,95 @@
+// One group: its prompt once, and its episodes side by side, as conversations or as tokens.
+
+const ENDINGS = { length: "cut off", turns: "out of turns" };
+
+function marked(value) {
+  const text = shown(value), wanted = chosen().text;
+  if (!wanted) return text;
+  const parts = text.split(new RegExp(`(${wanted.replace(/[^\w\s]/g, "\\$&")})`, "i"));
+  return parts.map((part, at) => (at % 2 ? h("mark", part) : part));
+}
+
+function messageView(message, runIndex) {
+  const parts = Array.isArray(message.content) ? message.content : [{ text: message.content ?? "" }];
+  const partView = (part) => {
+    if (!part.picture) return part.text !== "" && h("div.text", marked(part.text ?? `[${part.type}]`));
+    const path = `${runIndex}/pictures/${part.picture}`;
+    const onerror = (event) => event.target.replaceWith(h("div.quiet", `[picture: ${shown(part.image)}]`));
+    return h("img", { src: DATA.answers ? DATA.answers[path] ?? "data:," : path, alt: shown(part.image), onerror });
+  };
+  const callView = ({ function: call }) => h("div.call", h("b", marked(call?.name)), " ", marked(call?.arguments));
+  const kind = ["assistant", "tool"].includes(message.role) ? message.role : "other";
+  return h(
+    `div.message.${kind}`,
+    h("span.role", shown(message.role)),
+    h("div.body", message.reasoning_content && h("div.text.quiet", marked(message.reasoning_content)), parts.map(partView), (message.tool_calls ?? []).map(callView)),
+  );
+}
+
+// The messages that all have in common, up to the last of them that is a user's.
+function sharedPrompt(episodes) {
+  const first = episodes[0].messages, same = (at) => episodes.every((e) => JSON.stringify(e.messages[at]) === JSON.stringify(first[at]));
+  let common = 0;
+  while (common < first.length && same(common)) common++;
+  return first.slice(0, common).findLastIndex((message) => message.role === "user") + 1;
+}
+
+function tokensView(rows, episode, isTraining) {
+  // An advantage of 0 gives no gradient, but for that of a KL or entropy term.
+  const state = isTraining && episode.advantage ? "trained" : "untrained";
+  const pieceView = ([text, logprob], at) => {
+    if (logprob == null) {
+      const cut = at === 0 && text.length > 160 ? Array.from(text).slice(-120).join("") : text;
+      const onclick = (event) => (event.target.textContent = shown(text));
+      return cut === text ? h("span.given", shown(text)) : h("span.given.cut", { title: "Show it all", onclick }, "…" + shown(cut));
+    }
+    const title = `probability ${number(Math.exp(logprob))}, ${state === "trained" ? "" : "not "}trained on`;
+    return h(`span.token.${state}`, { title, "--doubt": (1 - Math.exp(logprob)).toFixed(2) }, shown(text).replaceAll("\n", "↵\n"));
+  };
+  return rows.map((row) => h("div.text.tokens", row.map(pieceView)));
+}
+
+function episodeView(episode, body, isMatch) {
+  const { reward, advantage, error, result } = episode, sign = advantage > 0 ? "up" : advantage < 0 ? "down" : "";
+  const extras = [...Object.entries(episode.extras ?? {}), ...(result == null ? [] : [["result", result]])];
+  return h(
+    `article.episode.${sign}.${isMatch ? "" : "dimmed"}`,
+    h(
+      "div.scores",
+      h("span.reward", reward == null ? "no score" : ["reward ", h("b", number(reward))]),
+      advantage != null && h(`span.advantage.${sign}`, "advantage ", h("b", (advantage > 0 ? "+" : "") + number(advantage))),
+      episode.stop_reason !== "stop" && h("span.badge", ENDINGS[episode.stop_reason] ?? shown(episode.stop_reason)),
+    ),
+    body,
+    error && h("div.text.error", marked(error)),
+    extras.length > 0 && h("div.extras", extras.map(([name, v]) => h("span", `${shown(name)} `, h("b", typeof v === "number" ? number(v) : shown(v))))),
+  );
+}
+
+function groupView({ runIndex, kind, step, episodes }, matches) {
+  const [first] = episodes, shared = sharedPrompt(episodes), { view, task } = chosen();
+  const scores = episodes.map((each) => each.reward).filter((reward) => reward != null);
+  const conversation = (each) => each.messages.slice(shared).map((message) => messageView(message, runIndex));
+  const bodies = episodes.map((each) => h("div.turns", view !== "tokens" && conversation(each)));
+  if (view === "tokens")
+    ask(`${runIndex}/${kind}/${step}/${first.group}`).then(
+      (all) => episodes.forEach((each, at) => bodies[at].append(...tokensView(all[at] ?? [], each, kind === "train"))),
+      (error) => complain(error.message),
+    );
+  const follow = address({ tab: "episodes", run: runIndex, kind, task: first.task, view });
+  return h(
+    "section.card.group",
+    h(
+      "div.about",
+      h("h3", `Step ${step}`),
+      h("span.quiet", `prompt ${shown(first.task)}`),
+      first.source != null && h("span.badge", shown(first.source)),
+      first.answer != null && h("span.answer", h("span.quiet", "answer "), shown(first.answer)),
+      scores.length > 1 && h("span", h("span.quiet", "mean reward "), number(mean(scores))),
+      kind === "train" && scores.length > 1 && episodes.every((each) => !each.advantage) && h("span.badge", "no signal"),
+      task == null && h("a.follow", { href: follow }, "Follow this prompt"),
+    ),
+    shared > 0 && h("div.prompt", first.messages.slice(0, shared).map((message) => messageView(message, runIndex))),
+    h("div.samples", episodes.map((each, at) => episodeView(each, bodies[at], matches(each)))),
+  );
+}

@@ -1,0 +1,87 @@
+"""`rollick.train`, from a real script and a real notebook's kernel."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from jupyter_client.manager import KernelManager
+
+import rollick
+from tests.project import rollick as command
+
+SCRIPT = """
+import json, sys
+import rollick
+
+print("started")
+BONUS = 7
+
+def reward(response):
+    return BONUS + len(response) % 2
+
+config = {"model": {"path": sys.argv[1]}, "data.train": "train.jsonl", "run_dir": "run", "rollout.max_new_tokens": 4}
+result = rollick.train(config, reward=reward, overrides={"train": {"steps": 2, "lr": 1e-05}})
+print(json.dumps([str(result.model_path), result.metrics, "torch" in sys.modules]))
+"""
+
+
+def test_a_script_without_a_main_guard_trains_and_the_command_resumes_it(project, tiny_model):
+    (project.folder / "script.py").write_text(SCRIPT)
+    printed = subprocess.check_output([sys.executable, "script.py", tiny_model()], cwd=project.folder, text=True)
+    assert json.loads(printed.splitlines()[-1]) == [str(project.run / "model"), project.metrics(), False]
+    assert (printed.count("started"), "step 2/2" in printed) == (1, True)
+    assert command("train", project.run / "config.yaml", "train.steps=3").returncode == 0
+    assert [7 < line["reward/mean"] < 8 for line in project.metrics()] == [True] * 3
+
+
+def test_a_notebook_trains_is_interrupted_and_resumes(project):
+    manager = KernelManager(
+        transport="ipc", ip=str(project.folder / "k"), connection_file=str(project.folder / "k.json")
+    )
+    manager.start_kernel(cwd=str(project.folder))
+    client, printed = manager.client(), []
+
+    def hear(message):
+        printed.append(message["content"].get("text", ""))
+        if "step 1/" in printed[-1]:
+            manager.interrupt_kernel()
+
+    def cell(code):
+        return client.execute_interactive(code, output_hook=hear, timeout=300)["content"].get("ename")
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        assert (
+            cell(
+                "import rollick, re\nscale = 3\ndef mine(response):\n    return scale * len(re.sub('a', '', response))"
+            )
+            is None
+        )
+        assert cell("rollick.train('config.yaml', reward=mine, overrides={'train.steps': 9999})") == "KeyboardInterrupt"
+        (steps,) = (line["step"] + 1 for line in project.metrics()[-1:])
+        assert cell(f"print(rollick.train('config.yaml', reward=mine, overrides={{'train.steps': {steps}}}))") is None
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert ("Resuming from step" in "".join(printed), "Result(model_path" in "".join(printed)) == (True, True)
+    assert {each["reward"] % 3 for each in project.episodes(f"train_{steps}")} == {0}
+
+
+def test_errors_are_raised_with_their_cause(project):
+    lock = threading.Lock()
+    cases = [
+        ({"overrides": {"train.learning_rate": 1}}, "Did you mean train.lr"),
+        ({"overrides": {"reward.function": len}}, "Name a function as file.py:function"),
+        ({"reward": "math"}, "Give a function"),
+        ({"reward": lambda response: lock.locked()}, "cannot be sent to its workers"),
+        ({"reward": lambda reply: time.time()}, "unknown parameter 'reply'"),
+    ]
+    for arguments, message in cases:
+        with pytest.raises(rollick.InputError, match=message):
+            rollick.train(project.path, **arguments)
+    with pytest.raises(rollick.RunError, match="ZeroDivisionError"):
+        rollick.train(project.path, reward=lambda: 1 / 0)
