@@ -46,7 +46,7 @@ def test_a_notebook_trains_is_interrupted_and_resumes(project):
 
     def hear(message):
         printed.append(message["content"].get("text", ""))
-        if "step 1/" in printed[-1]:
+        if "step 1/9999" in printed[-1]:
             manager.interrupt_kernel()
 
     def cell(code):
@@ -74,7 +74,7 @@ def test_a_notebook_trains_is_interrupted_and_resumes(project):
 def test_errors_are_raised_with_their_cause(project):
     lock = threading.Lock()
     cases = [
-        ({"overrides": {"train.learning_rate": 1}}, "Did you mean train.lr"),
+        ({"overrides": {"train.learning_rate": 1}}, "Did you mean .*train.lr"),
         ({"overrides": {"reward.function": len}}, "Name a function as file.py:function"),
         ({"reward": "math"}, "Give a function"),
         ({"reward": lambda response: lock.locked()}, "cannot be sent to its workers"),

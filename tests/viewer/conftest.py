@@ -16,6 +16,7 @@ AGENT = f"""
 async def agent(task, chat):
     await chat.reply(max_tokens=3)
     call = {{"id": "1", "type": "function", "function": {{"name": "look_up", "arguments": {{"city": "Oslo"}}}}}}
+    chat.messages.append({{"role": "user", "content": "and?"}})
     await chat.reply(max_tokens=3)
     chat.messages += [
         {{"role": "assistant", "content": {HOSTILE!r}, "tool_calls": [call]}},
@@ -71,7 +72,6 @@ def start_chromium():
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    options.ignore_local_proxy_environment_variables()
     # With the driver named, Selenium downloads nothing and reports nothing.
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 

@@ -114,7 +114,7 @@ def test_filters_find_what_a_plain_search_finds(page, show, runs):
 def test_turns_and_calls_show_and_hostile_text_stays_text(page, show, runs):
     page.open(show(runs[1].run) + "#tab=episodes&kind=val&step=0", ".episode")
     spelled = HOSTILE.replace("\x1b", "\\u001b")
-    assert page.texts(".group:first-child .episode .role") == ["assistant"] * 3 + ["tool"]
+    assert page.texts(".group:first-child .episode .role") == ["assistant", "user", "assistant", "assistant", "tool"]
     assert page.texts(".group:first-child .episode .text")[-2:] == [spelled, "700,000 people"]
     assert (page.texts(".call")[0], page.texts(".prompt .text")[1]) == ('look_up {"city":"Oslo"}', f"q1 {spelled}")
     assert page.texts("main img, main script") == []

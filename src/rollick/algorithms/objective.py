@@ -50,8 +50,9 @@ class Objective:
     def __call__(self, batch: Batch, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, Figures]:
         """This part's share of the step's loss, and per-token figures to report."""
         config, targets, device = self.config, batch.targets, logprob.device
+        figures: Figures = {}
         if config.is_supervised:
-            loss, figures = -to_device(targets.advantage, device) * logprob, {}
+            loss = -to_device(targets.advantage, device) * logprob
         else:
             loss, figures = self._surrogate(batch, logprob, entropy)
         figures["entropy"] = entropy.detach()

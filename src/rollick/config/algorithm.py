@@ -78,7 +78,8 @@ class AlgorithmConfig(Section):
     def _with_own_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        defaults, names = {}, {}
+        defaults: dict[str, Any] = {}
+        names = {}
         for key, known in _BUILT_IN.items():
             if isinstance(name := given.get(key), str) and ":" not in name:
                 names[key] = name.strip().lower().replace("++", "_pp").replace("-", "_")

@@ -58,7 +58,7 @@ async def gather(config: Config, data: Fitted, source: Source, progress: Progres
 def _differs(group: Sequence[Episode], key: str | None) -> bool:
     scores = [episode.score for episode in group if episode.score.value is not None]
     # As in verl, a bare number is its own `acc`. What is added to it, such as a penalty for length, is not.
-    extras = [_bare(score) | score.extras if key == "acc" else score.extras for score in scores]
+    extras = [{**_bare(score), **score.extras} if key == "acc" else score.extras for score in scores]
     if key and (without := next((each for each in extras if key not in each), None)) is not None:
         raise RunError(
             f"algorithm.refill_on is {key}, and the reward for {group[0].task.origin} returned only "

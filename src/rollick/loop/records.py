@@ -49,6 +49,7 @@ def _episode(episode: Episode, step: int) -> dict[str, Any]:
         "stop_reason": episode.stop_reason,
         "answer": episode.task.answer,
         "messages": [_message(message) for message in episode.messages],
+        "prompt_messages": len(episode.task.messages),
         "extras": dict(episode.score.extras),
         "error": episode.error or episode.score.error,
         "result": episode.result,

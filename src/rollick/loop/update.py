@@ -98,8 +98,8 @@ class Updater:
         for name, learner in {"old_logprob": actor, "old_value": self.critic, "teacher_logprob": self.teacher}.items():
             if learner:
                 batches = [_with(batch, **{name: await learner.score(batch)}) for batch in batches]
-        values = (batch.targets.old_value for batch in batches)
-        if not all(each is None or np.isfinite(each**2).all() for each in values):
+        foreseen = (batch.targets.old_value for batch in batches)
+        if not all(each is None or np.isfinite(each**2).all() for each in foreseen):
             raise Diverged("The critic's values are not finite, or far too large.", setting="critic.lr")
         episodes = list(itertools.chain(*parts))
         traces = [trace for part, batch in zip(parts, batches, strict=True) for trace in by_episode(batch, len(part))]

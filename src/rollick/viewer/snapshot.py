@@ -47,7 +47,7 @@ def _add(answers: dict[str, Any], number: int, run: Run, budget: int) -> bool:
     for place, (kind, step) in enumerate(chosen):
         groups = [list(each) for _, each in itertools.groupby(run.episodes(kind, step), lambda each: each["group"])]
         enough = 0 if is_small else budget - budget // (len(chosen) - place)
-        answers[f"{number}/{kind}/{step}"] = kept = []
+        kept = answers.setdefault(f"{number}/{kind}/{step}", [])
         for group, (_, tokens) in zip(groups, run.tokens(kind, step), strict=False):
             if kept and budget <= enough:
                 is_whole = False

@@ -14,7 +14,7 @@ class Recording(TorchDispatchMode):
     """Of a function whose course depends on no tensor's values. `result` is overwritten by each replay."""
 
     def __init__(self, function: Callable[[], Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._calls: list[Callable[[], Any]] = []
         with self, kernels.overheard(self._calls.append):
             self.result = function()

@@ -26,12 +26,14 @@ function messageView(message, runIndex) {
   );
 }
 
-// The messages that all have in common, up to the last of them that is a user's.
+// How many messages are the prompt. In fine-tuning, the row's own include the replies.
 function sharedPrompt(episodes) {
-  const first = episodes[0].messages, same = (at) => episodes.every((e) => JSON.stringify(e.messages[at]) === JSON.stringify(first[at]));
-  let common = 0;
-  while (common < first.length && same(common)) common++;
-  return first.slice(0, common).findLastIndex((message) => message.role === "user") + 1;
+  const { messages, prompt_messages: given } = episodes[0];
+  const same = (at) => episodes.every((each) => JSON.stringify(each.messages[at]) === JSON.stringify(messages[at]));
+  const isReply = (at) => (given < messages.length ? at >= given : messages[at].role === "assistant");
+  let count = 0;
+  while (count < messages.length && !isReply(count) && same(count)) count++;
+  return count;
 }
 
 function tokensView(rows, episode, isTraining) {
