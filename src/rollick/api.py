@@ -4,6 +4,9 @@ The run gets a process of its own. So a script needs no main guard, a notebook k
 comes back at the end.
 """
 
+import functools
+import hashlib
+import inspect
 import os
 import pickle
 import signal
@@ -13,6 +16,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -23,7 +27,6 @@ from rollick.loop import atomic
 from rollick.loop.locking import locked
 from rollick.report.stored import GrowingLines
 
-_REWARD = "assets/python_reward.py"
 _LOADER = '''"""Loads the function that was given to rollick.train."""
 
 import pickle
@@ -58,16 +61,18 @@ def train(
     if reward is not None and not callable(reward):
         raise InputError(f"reward is {reward!r:.80}. Give a function, or name one in the config's reward.function.")
     path, given = (None, [config]) if isinstance(config, Mapping) else (Path(config), [])
-    given += [overrides or {}, *([{"reward.function": f"{_REWARD}:reward"}] if reward else [])]
+    given += [overrides or {}, *([{"reward.function": "given.py:reward"}] if reward else [])]
     folder = Path(load_config(path, given).check_for_training())
     if reward:
         given[-1] = {"reward.function": f"{_store(reward, folder)}:reward"}
     with tempfile.TemporaryDirectory() as scratch:
         (settings := Path(scratch, "config.yaml")).write_text(dump_config(load_config(path, given)), encoding="utf-8")
-        status = _run([sys.executable, "-P", "-m", "rollick.cli.called", str(settings)])
+        status, interrupt = _run([sys.executable, "-P", "-m", "rollick.cli.called", str(settings)])
         if (failure := settings.with_name("error")).exists():
             kind, message = pickle.loads(failure.read_bytes())
             raise kind(message)
+    if interrupt:  # The run may have ended all the same, but a loop over runs must not go on.
+        raise interrupt
     if status:
         raise RunError(f"The run's process ended with status {status}, for the reason above. The same call resumes.")
     return Result(folder / "model", folder, GrowingLines(folder / "metrics.jsonl").fresh()[1])
@@ -82,7 +87,7 @@ def _store(reward: Callable[..., Any], folder: Path) -> Path:
             f"The reward cannot be sent to its workers: {error}. It uses something that cannot be pickled, such as a "
             "client, a lock or an open file. Make that inside the function, or put the function in a file."
         ) from None
-    loader, paths = folder / _REWARD, [str(Path(each).absolute()) for each in sys.path]
+    loader, paths = folder / f"assets/reward_{_fingerprint(reward)}.py", [str(Path(p).absolute()) for p in sys.path]
     with locked(folder):
         for target, content in {loader.with_suffix(".pickle"): pickled, loader: _LOADER.format(paths=paths)}.items():
             with atomic.replacing(target) as partial:
@@ -90,15 +95,38 @@ def _store(reward: Callable[..., Any], folder: Path) -> Path:
     return loader
 
 
-def _run(command: list[str]) -> int:
+def _fingerprint(function: Any) -> str:
+    """It goes into the setting, so that a run notices a changed reward. A pickle differs even from cell to cell."""
+
+    def gist(value: Any, seen: frozenset[int]) -> Any:
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, value.co_varnames, gist(value.co_consts, seen)
+        if isinstance(value, functools.partial):
+            return gist((value.func, value.args, *value.keywords.items()), seen)
+        if isinstance(value, FunctionType) and id(value) not in seen and (value.__module__ == home or not seen):
+            used = inspect.getclosurevars(value)
+            parts = value.__code__, value.__defaults__, *used.nonlocals.items(), *sorted(used.globals.items())
+            return gist(parts, seen | {id(value)})
+        if isinstance(value, tuple):
+            return [gist(each, seen) for each in value]
+        return value if isinstance(value, str | int | float) else type(value).__qualname__
+
+    home = getattr(function, "__module__", "__main__")
+    return hashlib.sha256(repr(gist(function, frozenset())).encode()).hexdigest()[:8]
+
+
+def _run(command: list[str]) -> tuple[int, KeyboardInterrupt | None]:
     """A notebook shows only what goes through sys.stdout. A terminal gets the live bar."""
     relayed = subprocess.PIPE if sys.stdout is not sys.__stdout__ else None
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=relayed, stderr=relayed and subprocess.STDOUT)
+    interrupt = None
     with process:
-        while True:
+        while process.returncode is None:
             try:
                 for line in process.stdout or ():
                     print(line.decode(errors="replace"), end="", flush=True)
-                return process.wait()
-            except KeyboardInterrupt:
+                process.wait()
+            except KeyboardInterrupt as error:
+                interrupt = error
                 process.send_signal(signal.SIGINT)
+    return process.returncode, interrupt

@@ -27,12 +27,13 @@ def topics(lines, dtype="float32", **changes):
         ({"length/cut_off": 0.9}, 5, "cut off: 90%", "rollout.max_new_tokens"),
         ({"entropy/sampled": 0.02}, 5, "collapsed: it is 0.02, and began at 1", "train.lr"),
         ({"reward/failed": 16}, 1, "failing: 19 of the last 64", "reward.timeout"),
+        ({"agent/failed": 0.75, "groups/no_signal": 1}, 1, "Agents are failing: 38%", "agent.timeout"),
         ({"mismatch/mean": 0.01}, 1, "drifted apart", "model.path"),
         ({"lag/truncated": 0.3}, 5, "drifted apart: 30%", "rollout.max_lag"),
     ],
 )
 def test_a_sign_warns_once_it_has_lasted_names_real_settings_and_passes(bad, steps, words, setting):
-    found = topics([{}] + [bad] * steps + [{}] * 5)
+    found = topics([{}] + [bad] * steps + [{}] * 6)
     (text,) = found[steps].values()
     assert (any(found[:steps]), words in text, found[-1]) == (False, True, {})
     assert {setting} <= set(re.findall(r"\b[a-z]+\.[a-z_]+", text)) <= dict(settings()).keys()

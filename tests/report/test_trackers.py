@@ -46,8 +46,9 @@ def from_wandb(project):
     assert len({(r.run.run_id, r.run.project, r.run.display_name) for r in records if r.HasField("run")}) == 1
     found = defaultdict(list)
     for record in records:
-        for item in record.history.item:
-            found[item.key or item.nested_key[0]].append((record.history.step.num, float(item.value_json)))
+        row = {item.key or item.nested_key[0]: float(item.value_json) for item in record.history.item}
+        for name, value in row.items():
+            found[name].append((row["step"], value))
     return found
 
 
@@ -79,8 +80,9 @@ def test_values_come_back_from_each_tracker_and_a_resumed_run_continues_its_curv
 def test_a_tracker_that_fails_or_hangs_leaves_the_run_alone(project, tmp_path, monkeypatch, code, cause):
     (tmp_path / "wandb.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(trackers, "FAREWELL", 1 if "sleep" in code else 60)
-    printed = project.train("report.trackers=wandb", "train.steps=2")
+    monkeypatch.setattr(trackers, "FAREWELL", 15 if "sleep" in code else 60)
+    printed = project.train("report.trackers=wandb,tensorboard", "train.steps=2")
+    assert ("tensorboard" in printed, len(from_tensorboard(project)["grad_norm"])) == (False, 2)
     assert (printed.count("The tracker wandb failed"), cause in printed, "Done." in printed) == (1, True, True)
 
 

@@ -127,6 +127,7 @@ def test_tokens_are_shaded_by_training_and_probability(page, show, runs, kind, s
         runs[1].episodes(f"{kind}_2")[0]["rows"][0],
         ".group:first-child .episode:first-child .tokens:first-child",
     )
+    page.find(f"{first} .given").click()
     assert page.texts(f"{first} .given")[0] == make_tokenizer().decode(row["tokens"][: row["sampled"][0][0]])
     assert set(page.texts(f"{first} .token", "className")) == {f"token {state}"}
     chances = [float(t.split()[1].rstrip(",").replace("\u2212", "-")) for t in page.texts(f"{first} .token", "title")]

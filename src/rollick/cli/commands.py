@@ -62,7 +62,10 @@ def quickstart(
 
 @app.command()
 def train(arguments: Settings = None, dry_run: DryRun = False) -> None:
-    """Train a model, or resume the run in run_dir."""
+    """Train a model, or resume the run in run_dir.
+
+    It needs model.path, data.train and run_dir. docs/config.md has every setting.
+    """
     run_training(load_config(*_split(arguments)), Console(), dry_run)
 
 
@@ -75,7 +78,7 @@ def view(
     ] = None,
     host: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Listen here, not on 127.0.0.1.")] = None,
 ) -> None:
-    """Show a run's curves, warnings and replies on a page that follows it."""
+    """Show a run's curves, warnings and replies in a browser, also while it trains."""
     from rollick import viewer
 
     if out and (host or port is not None):
@@ -135,7 +138,7 @@ def export(
 
 @app.command()
 def score(
-    file: Annotated[str, typer.Argument(help="Rows with response, answer and, optionally, data_source.")],
+    file: Annotated[str, typer.Argument(help="Rows with a response, and what the reward needs, such as an answer.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[key=value ...]", help="Settings such as reward.timeout=5.")
     ] = None,

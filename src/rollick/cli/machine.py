@@ -35,7 +35,7 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print a JSON li
 
 @app.command("check-launch")
 def check_launch(paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Scripts or folders.")]) -> None:
-    """Check that scripts avoid uv on an NPU, and when it is turned off."""
+    """Check that launch scripts skip uv on an NPU or with ROLLICK_USE_UV=0."""
     from rollick import launchcheck
 
     raise typer.Exit(launchcheck.main(paths))
@@ -43,7 +43,7 @@ def check_launch(paths: Annotated[list[str], typer.Argument(metavar="PATH...", h
 
 @app.command(add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
 def env() -> None:
-    """Build environments from a lock, as manage_envs.py does."""
+    """Install locked packages and run commands in them, as manage_envs.py does."""
     from rollick import envs
 
     # Typer would swallow the `--` that comes before the command to run.

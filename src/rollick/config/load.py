@@ -99,10 +99,10 @@ def _read_dict(values: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"{value!r:.80} is no text, number, path, list or dict")
 
     try:
-        tree = json.loads(json.dumps(values, default=plain))
+        tree = json.loads(json.dumps(values, default=plain, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The config cannot be saved: {error}. Name a function as file.py:function.") from None
-    return _flatten("", _Dumper(io.StringIO()).represent_data(tree), lambda _: "The config")
+    return _flatten("", _Dumper(io.StringIO(), sort_keys=False).represent_data(tree), lambda _: "The config")
 
 
 def _read_override(override: str) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from rollick.config.section import Section
 
 class TransportConfig(Section):
     kind: str = "auto"
-    """`shared`, `files`, `broadcast`, `cuda_ipc` or `nixl`. `auto` is `shared` for the built-in sampler, `cuda_ipc` for
-    a server on the learner's GPU, `files` for one at a URL, and otherwise `broadcast`."""
+    """`shared`, `files`, `broadcast`, `cuda_ipc` or `nixl`. `auto` [chooses](transports.md) by where the sampler is."""
     bucket_mib: int = Field(256, ge=1)
     """Weights travel in pieces of this size, or one tensor at a time where that is larger."""
     address: str = "127.0.0.1"
-    """This machine's IPv4 address for `broadcast` and `nixl`, which it listens on. Set it for servers elsewhere."""
+    """This machine's IPv4 address for `broadcast` and `nixl`, which it listens on. Set it for servers elsewhere.
+    On Ray it is by default that of the first learner's node."""
     max_mismatch: float | None = Field(None, gt=0)
     """After each update, a server samples some tokens and the learner scores them. The run stops if their
     log-probabilities differ by more than this on average. Unset: 0.15 in bfloat16. In float32, 0.0005 on a CPU and 0.01

@@ -78,7 +78,9 @@ class RunFolder:
     def begin(self, config: Config, identity: Identity, step: int, dtype: str) -> bool:
         """Record the settings, and forget what came after checkpoint `step`. Says whether that step was validated."""
         marker = record_text(identity=identity, dtype=dtype)
-        saved = dump_config(config.model_copy(update={"run_dir": "."}))  # A copy of the folder must mean itself.
+        # A copy of the folder must mean itself.
+        reward = config.reward.model_copy(update={"function": config.reward.function.removeprefix(f"{self.path}/")})
+        saved = dump_config(config.model_copy(update={"run_dir": ".", "reward": reward}))
         lines = [line for line in self.lines() if step and line["step"] <= step]
         metrics = "".join(json.dumps(line) + "\n" for line in lines)
         for path, text in ((self._marker, marker), (self.config, saved), (self._metrics, metrics)):

@@ -26,7 +26,10 @@ class Health:
             self._first_entropy = _entropy(line)
         checks = {"signal": self._signal, "cut off": self._cut_off, "entropy": self._collapse}
         checks |= {"rewards": self._rewards, "mismatch": self._mismatch, "lag": self._lag}
-        return {topic: text for topic, check in checks.items() if (text := check())}
+        found = {topic: text for topic, check in (checks | {"agents": self._agents}).items() if (text := check())}
+        if found.keys() & {"rewards", "agents"}:  # Then that is why groups have no signal.
+            found.pop("signal", None)
+        return found
 
     def _lasting(self, values: Sequence[float | None], is_bad: Callable[[float], bool]) -> float | None:
         """Their mean, if all are bad."""
@@ -81,6 +84,14 @@ class Health:
         return (
             f"Rewards are failing: {failed:,} of the last {replies:,} replies have no score, and are not learnt from. "
             "Each one's episode has the error. Fix the reward, or raise reward.timeout if it is slow."
+        )
+
+    def _agents(self) -> str | None:
+        if (share := statistics.fmean(value or 0 for value in self._recent("agent/failed"))) < 0.1:
+            return None
+        return (
+            f"Agents are failing: {share:.0%} of the last episodes ended in an error, and are not learnt from. "
+            "Each one has its error. Fix the agent, or raise agent.timeout if it is slow."
         )
 
     def _mismatch(self) -> str | None:

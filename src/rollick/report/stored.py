@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import yaml
 
 TOKENIZER = "assets/tokenizer.json"
+_SECRET = re.compile(r"args\..*(key|token|secret|password|authorization)$", re.IGNORECASE)
 
 
 def picture_path(name: str) -> str:
@@ -19,14 +21,14 @@ def picture_path(name: str) -> str:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """By dotted key. No schema is applied, so that a run of any version opens."""
+    """By dotted key, fit to pass on. No schema is applied, so that a run of any version opens."""
 
     def flat(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in tree.items():
             if isinstance(value, dict) and value:
                 yield from flat(value, f"{prefix}{key}.")
             else:
-                yield f"{prefix}{key}", value
+                yield f"{prefix}{key}", "(hidden)" if _SECRET.search(f"{prefix}{key}") else value
 
     tree = yaml.safe_load(path.read_bytes())
     return dict(flat(tree, "")) if isinstance(tree, dict) else {}

@@ -21,7 +21,8 @@ class Optimizer:
             self._masters.values(), config.lr, betas, weight_decay=config.weight_decay, fused=True
         )
         # Made now, the moments lie together. Among a step's gradients, they would leave a CPU's heap full of holes.
-        self._moments = {each: {key: torch.empty_like(each) for key in MOMENTS} for each in self._masters.values()}
+        early = self._masters.values() if network.device.type == "cpu" else ()
+        self._moments = {master: _moments_for(master) for master in early}
         pairs = [(network.model.get_parameter(name), master) for name, master in self._masters.items()]
         self._rounded = [(parameter, master) for parameter, master in pairs if parameter is not master]
         for parameter, master in self._rounded:
@@ -58,7 +59,8 @@ class Optimizer:
             for name, master in self._masters.items():
                 fill(master, checkpoint.read(name, WEIGHT))
                 if name in checkpoint.stepped:
-                    state = {key: fill(each, checkpoint.read(name, key)) for key, each in self._moments[master].items()}
+                    moments = self._moments.get(master) or _moments_for(master)
+                    state = {key: fill(moment, checkpoint.read(name, key)) for key, moment in moments.items()}
                     self._adam.state[master] = {STEP: checkpoint.read(name, STEP).to(master.device, copy=True), **state}
         self._round()
 
@@ -79,6 +81,10 @@ class Optimizer:
     def _round(self) -> None:
         for parameter, master in self._rounded:
             parameter.detach().copy_(master)
+
+
+def _moments_for(master: Tensor) -> dict[str, Tensor]:
+    return {key: torch.empty_like(master) for key in MOMENTS}
 
 
 def _accumulate(master: Tensor, parameter: Tensor) -> None:

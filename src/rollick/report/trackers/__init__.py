@@ -1,6 +1,8 @@
 """Each tracker gets a process that follows metrics.jsonl, so none can stop, slow or hang the training."""
 
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -38,7 +40,7 @@ class Trackers:
         """Start those that are not running. One that starts again sends what it has missed."""
         for name in self._names:
             if (process := self._running.get(name)) and process.poll() is not None:
-                self._end(name, b"", 0)
+                self._end(name, 0)
             if name not in self._running and time.monotonic() - self._started.get(name, -_RETRY) >= _RETRY:
                 self._start(name)
 
@@ -46,9 +48,13 @@ class Trackers:
         how = b"FINISHED" if kind is None else b"KILLED" if issubclass(kind, Stopped | KeyboardInterrupt) else b"FAILED"
         for name in self._started.keys() - self._running.keys() if kind is None else ():
             self._start(name)
+        for process in self._running.values():  # All are told first, as any may hang.
+            assert process.stdin
+            with suppress(BrokenPipeError):
+                process.stdin.write(how)
         deadline = time.monotonic() + FAREWELL * (kind is not KeyboardInterrupt)
         for name in list(self._running):
-            self._end(name, how, max(deadline - time.monotonic(), 0))
+            self._end(name, max(deadline - time.monotonic(), 0))
 
     def _start(self, name: str) -> None:
         self._started[name] = time.monotonic()
@@ -57,20 +63,20 @@ class Trackers:
             self._log(name).parent.mkdir(exist_ok=True)
             with self._log(name).open("ab") as log:  # In its own session, so that Ctrl-C leaves it time to finish.
                 self._running[name] = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+                    command, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
                 )
         except OSError as error:
             self._warn(name, f"{name} could not be started: {error}. Training goes on.")
 
-    def _end(self, name: str, how: bytes, seconds: float) -> None:
-        process, cause = self._running.pop(name), "it did not finish in time"
-        try:
-            process.communicate(how, None if process.returncode is not None else seconds)
-            with suppress(OSError, IndexError):
-                cause = self._log(name).read_text(errors="replace").strip().splitlines()[-1][:300].rstrip(".")
-        except subprocess.TimeoutExpired:
-            process.terminate()
-            process.wait()
+    def _end(self, name: str, seconds: float) -> None:
+        cause = "it did not finish in time"
+        with self._running.pop(name) as process:
+            try:
+                process.wait(seconds)
+                with suppress(OSError, IndexError):
+                    cause = self._log(name).read_text(errors="replace").strip().splitlines()[-1][:300].rstrip(".")
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             remedy = f"Training is not affected, and metrics.jsonl has it all. See {self._log(name)}"
             self._warn(name, f"The tracker {name} failed: {cause}. {remedy}")

@@ -47,9 +47,11 @@ class WeightsAndBiases:
         self.id = run.id or secrets.token_hex(8)
         self._run = wandb.init(project=run.project, name=run.name, id=self.id, resume="allow", dir=run.folder)
         self._run.config.update(run.settings, allow_val_change=True)
+        # Its own count of steps cannot go back, and a resumed run can.
+        self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Metrics) -> None:
-        self._run.log(metrics, step=step)
+        self._run.log(metrics | {"step": step})
 
     def close(self, how: str) -> None:
         self._run.finish(int(how == "FAILED"))

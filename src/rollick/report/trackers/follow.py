@@ -22,7 +22,8 @@ def follow(name: str, folder: Path, ended: Future[str]) -> None:
     settings = read_settings(folder / "config.yaml")
     project, title = settings["report.project"], settings["report.name"] or folder.name
     store = os.environ.get("MLFLOW_TRACKING_URI") or str(Path.cwd())
-    place = {"tensorboard": "", "wandb": project, "mlflow": [project, store]}[name]
+    # A copy of the folder must not write into the original's run.
+    place = {"tensorboard": "", "wandb": [project, str(folder)], "mlflow": [project, str(folder), store]}[name]
     # Its first line has the tracker's id for the run, and each later one stands for a line that was sent.
     ledger = folder / "trackers" / f"{name}-{_digest(place)}.txt"
     header, *sent = ledger.read_text().splitlines() if ledger.exists() else ["{}"]
@@ -49,18 +50,13 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _end_all(*_: object) -> None:
-    os.killpg(0, signal.SIGKILL)
-
-
 def _listen(ended: Future[str]) -> None:
     """The pipe also closes when the trainer is killed."""
     ended.set_result(os.read(0, 64).decode() or "KILLED")
     time.sleep(FAREWELL)
-    _end_all()
+    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, _end_all)
     threading.Thread(target=_listen, args=[how := Future[str]()], daemon=True).start()
     follow(sys.argv[1], Path(sys.argv[2]), how)

@@ -88,7 +88,7 @@ function episodesTab() {
   fill();
   return [
     filters(run, kind, run.files[kind]),
-    h("button.newer", { id: "newer", hidden: "", onclick: () => render() }, "The run has moved on. Show its new steps"),
+    run.files[kind].length > 0 && h("button.newer", { id: "newer", hidden: "", onclick: () => render() }, "The run has moved on. Show its new steps"),
     DATA.partial && h("p.quiet", "This file has a sample of the episodes. rollick view without --out shows them all."),
     isFollowed && h("p", `Following prompt ${shown(choices.task)}, oldest step first. `, h("a", { href: address({ ...choices, task: "" }) }, "Show all prompts")),
     choices.view === "tokens" && tokenLegend(),

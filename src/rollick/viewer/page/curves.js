@@ -5,6 +5,7 @@ const CHARTS = [
   ["Reward", "in training", ["reward/mean"]],
   ["Validation", "reward", ["val/reward"]],
   ["Validation loss", "", ["val/loss"]],
+  ["Validation KL", "from the teacher", ["val/teacher_kl"]],
   ["Length", "tokens a reply", ["length/mean"]],
   ["Entropy", "nats a token", ["entropy/sampled", "entropy"]],
   ["KL", "from the reference or teacher", ["kl", "reward_kl", "teacher_kl"]],
@@ -13,10 +14,13 @@ const CHARTS = [
   ["Groups without signal", "share", ["groups/no_signal"]],
   ["Replies cut off", "share", ["length/cut_off"]],
 ];
-const PHASES = { "time/sample": "Sampling", "time/learn": "Learning", "time/publish": "Sending weights" };
+const PHASES = { "time/sample": "Sampling", "time/learn": "Learning", "time/publish": "Weights" };
 
 function lineOf(run, index, name, changes = {}) {
-  const [steps, values] = run.series[name], kind = name.startsWith("val") ? "val" : "train";
+  const [steps, stored] = run.series[name], kind = name.startsWith("val") ? "val" : "train";
+  // A step without an update stores 0 for these, which is no measurement.
+  const isIdle = (at) => ["grad_norm", "mismatch/max"].includes(name) && run.series["tokens/trained"]?.[1][at] === 0;
+  const values = stored.map((value, at) => (value === 0 && isIdle(at) ? null : value));
   const open = (step) => run.files[kind].includes(step) && { tab: "episodes", run: index, kind, step };
   return { label: runs.length > 1 ? run.name : name, colour: colour(index), steps, values, open, ...changes };
 }
@@ -51,7 +55,7 @@ function timeChart(run) {
     return { label: PHASES[name], colour: `var(--phase-${at})`, steps, values, top, ...(steps.length > 1 && { below }) };
   });
   const legend = lines.map((line, at) => ({ ...line, label: `${line.label} ${Math.round((100 * total(phases[at])) / all)}%` }));
-  const note = `${number(all / steps.length)} s a step` + (has(run, "time/val") ? `, and ${number(total("time/val"))} s validating in all` : "");
+  const note = `${number(all / steps.length)} s a step`;
   return chart(runs.length > 1 ? `Time: ${run.name}` : "Time", lines, { note, fromZero: true, legend });
 }
 

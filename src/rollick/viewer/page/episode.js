@@ -36,16 +36,23 @@ function sharedPrompt(episodes) {
   return count;
 }
 
-function tokensView(rows, episode, isTraining) {
+function isTrained({ advantage, step }, { settings, series }) {
+  const [steps, updates] = series["updates/done"] ?? [[], []];
   // An advantage of 0 gives no gradient, but for that of a KL or entropy term.
-  const state = isTraining && episode.advantage ? "trained" : "untrained";
+  const counts = advantage || (advantage === 0 && (settings["algorithm.kl_coef"] || settings["algorithm.entropy_coef"]));
+  return counts && updates[steps.indexOf(step)] !== 0;
+}
+
+function tokensView(rows, episode, run, kind) {
+  const state = kind === "train" && isTrained(episode, run) ? "trained" : "untrained";
+  const isSampled = run.settings["algorithm.loss"] !== "sft";
   const pieceView = ([text, logprob], at) => {
     if (logprob == null) {
-      const cut = at === 0 && text.length > 160 ? Array.from(text).slice(-120).join("") : text;
+      const cut = at === 0 && text.length > 40 ? Array.from(text).slice(-28).join("") : text;
       const onclick = (event) => (event.target.textContent = shown(text));
       return cut === text ? h("span.given", shown(text)) : h("span.given.cut", { title: "Show it all", onclick }, "…" + shown(cut));
     }
-    const title = `probability ${number(Math.exp(logprob))}, ${state === "trained" ? "" : "not "}trained on`;
+    const title = `${isSampled ? `probability ${number(Math.exp(logprob))}, ` : ""}${state === "trained" ? "" : "not "}trained on`;
     return h(`span.token.${state}`, { title, "--doubt": (1 - Math.exp(logprob)).toFixed(2) }, shown(text).replaceAll("\n", "↵\n"));
   };
   return rows.map((row) => h("div.text.tokens", row.map(pieceView)));
@@ -75,7 +82,7 @@ function groupView({ runIndex, kind, step, episodes }, matches) {
   const bodies = episodes.map((each) => h("div.turns", view !== "tokens" && conversation(each)));
   if (view === "tokens")
     ask(`${runIndex}/${kind}/${step}/${first.group}`).then(
-      (all) => episodes.forEach((each, at) => bodies[at].append(...tokensView(all[at] ?? [], each, kind === "train"))),
+      (all) => episodes.forEach((each, at) => bodies[at].append(...tokensView(all[at] ?? [], each, runs[runIndex], kind))),
       (error) => complain(error.message),
     );
   const follow = address({ tab: "episodes", run: runIndex, kind, task: first.task, view });
@@ -88,7 +95,7 @@ function groupView({ runIndex, kind, step, episodes }, matches) {
       first.source != null && h("span.badge", shown(first.source)),
       first.answer != null && h("span.answer", h("span.quiet", "answer "), shown(first.answer)),
       scores.length > 1 && h("span", h("span.quiet", "mean reward "), number(mean(scores))),
-      kind === "train" && scores.length > 1 && episodes.every((each) => !each.advantage) && h("span.badge", "no signal"),
+      kind === "train" && episodes.every((each) => !each.advantage) && h("span.badge", episodes.some((each) => each.advantage === 0) ? "no signal" : "not used"),
       task == null && h("a.follow", { href: follow }, "Follow this prompt"),
     ),
     shared > 0 && h("div.prompt", first.messages.slice(0, shared).map((message) => messageView(message, runIndex))),

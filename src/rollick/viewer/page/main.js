@@ -17,8 +17,10 @@ function render() {
   search++;
   renderHeader();
   document.getElementById("main").replaceChildren(h(`div.${tab()}`, TABS[tab()][1]()));
-  if (focused) document.getElementsByName(focused)[0]?.focus({ preventScroll: true });
+  if (focused && tab() === "episodes") document.getElementsByName(focused)[0]?.focus({ preventScroll: true });
 }
+
+let isStale = false;
 
 async function refresh() {
   try {
@@ -30,9 +32,11 @@ async function refresh() {
       }
     complain("");
     // Episodes stay as they are while they are being read.
-    const newer = document.querySelector(".group") && document.getElementById("newer");
+    const newer = document.getElementById("newer");
     if (hasChanged && newer) renderHeader(), (newer.hidden = false);
-    else if (hasChanged) render();
+    else isStale ||= hasChanged;
+    // Drawing anew would close a list that is being chosen from.
+    if (isStale && document.activeElement?.tagName !== "SELECT") (isStale = false), render();
   } catch (error) {
     complain(error instanceof TypeError ? "rollick view does not answer, so this page no longer follows the run." : error.message);
   }
