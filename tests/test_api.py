@@ -54,7 +54,9 @@ def test_a_notebook_trains_is_interrupted_and_resumes(project):
             manager.interrupt_kernel()
 
     def cell(code):
-        return client.execute_interactive(code, output_hook=hear, timeout=300)["content"].get("ename")
+        reply = client.execute_interactive(code, output_hook=hear, timeout=300)["content"]
+        print(reply.get("evalue"), *printed)
+        return reply.get("ename")
 
     try:
         client.start_channels()
@@ -78,7 +80,7 @@ def test_a_notebook_trains_is_interrupted_and_resumes(project):
 def test_errors_are_raised_with_their_cause(project):
     lock = threading.Lock()
     cases = [
-        ({"overrides": {"train.learning_rate": 1}}, "Did you mean .*train.lr"),
+        ({"overrides": {"train.learning_rate": 1}}, "Did you mean train.lr"),
         ({"overrides": {"reward.function": len}}, "Name a function as file.py:function"),
         ({"reward": "math"}, "Give a function"),
         ({"reward": lambda response: lock.locked()}, "cannot be sent to its workers"),

@@ -118,7 +118,10 @@ def _fingerprint(function: Any) -> str:
 def _run(command: list[str]) -> tuple[int, KeyboardInterrupt | None]:
     """A notebook shows only what goes through sys.stdout. A terminal gets the live bar."""
     relayed = subprocess.PIPE if sys.stdout is not sys.__stdout__ else None
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=relayed, stderr=relayed and subprocess.STDOUT)
+    # In its own session it hears each Ctrl-C once, from here. A second one would make it quit without saving.
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=relayed, stderr=relayed and subprocess.STDOUT, start_new_session=True
+    )
     interrupt = None
     with process:
         while process.returncode is None:

@@ -82,6 +82,7 @@ def overtaken(tmp_path_factory, tiny_model):
     project = with_rows(Project(tmp_path_factory.mktemp("overtaken"), tiny_model()))
     (project.folder / "agent.py").write_text(AGENT)
     settings = ["train.steps=5", "train.save_every=1", "train.lr=0.02", "rollout.max_new_tokens=60"]
+    settings.append("algorithm.importance_cap=1.1")
     project.printed = project.train(*AHEAD, *settings, f"agent.function={project.folder}/agent.py:slow_on_q0")
     return project
 
@@ -118,13 +119,13 @@ def test_each_token_has_the_log_probability_of_the_version_that_it_records(overt
             assert logprob == pytest.approx(scores[version][place].item(), abs=1e-4)
             ratios.append((scores[2][place] - logprob).exp().item())
         assert each["task"] != "0" or row["versions"][-1] > row["versions"][0]
-    share = sum(ratio > 2 for ratio in ratios) / len(ratios)
+    share = sum(ratio > 1.1 for ratio in ratios) / len(ratios)
     assert 0 < share == pytest.approx(overtaken.metrics("lag/truncated")[2]["lag/truncated"])
 
 
 def test_what_was_learnt_since_a_token_was_sampled_is_no_mismatch(overtaken):
     assert 0 < max(line["mismatch/max"] for line in overtaken.metrics("reward/mean")) < 1e-4
-    assert "Warning" not in overtaken.printed
+    assert "log-probabilities differ" not in overtaken.printed
 
 
 def test_older_tokens_do_not_dilute_the_mismatch():
@@ -199,13 +200,13 @@ def test_an_error_ahead_ends_the_run_and_after_a_dead_worker_nothing_is_saved(
             await learning.wait()
             raise error("It broke.")
 
-    async def slow_step(self, batch):
+    async def slow_step(self, batch, rate):
         learning.set()
         if signalled:
             os.kill(os.getpid(), signal.SIGINT)
         while running:
             await asyncio.sleep(0)
-        return await step(self, batch)
+        return await step(self, batch, rate)
 
     _, running = watch(monkeypatch, q1_fails_while_the_learner_works)
     monkeypatch.setattr(TorchLearner, "step", slow_step)
@@ -231,8 +232,8 @@ def test_only_a_server_with_its_own_device_samples_while_the_learner_works(proje
         self.publisher.takes_turns = takes_turns
         await run(self, validated)
 
-    async def slow_step(self, batch):
-        figures = await step(self, batch)
+    async def slow_step(self, batch, rate):
+        figures = await step(self, batch, rate)
         if not learning.is_set():
             world.before_token = drawn.append
             if dies:

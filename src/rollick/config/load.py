@@ -200,6 +200,7 @@ def _nearest(key: str) -> str:
         return difflib.SequenceMatcher(None, key, known).ratio() + difflib.SequenceMatcher(None, *names).ratio()
 
     namesakes = [known for known in _FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    namesakes = [known for known in namesakes if not known.startswith("critic.") or "crit" in key] or namesakes
     return " or ".join(namesakes) or max([*_FIELDS, *sorted(_SECTIONS)], key=likeness)
 
 
