@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rollick.algorithms.objective import ValueObjective
 from rollick.config.load import load_config
 from rollick.loop.update import Updater
+from rollick.model.spec import read_spec
 from rollick.staffing import choose_methods
 from rollick.types import Score
 from tests.learners.ranks import FSDP, MEGATRON, ONE
@@ -55,7 +56,9 @@ def outcome(ranks, tiny_model, name, groups, layout, budget, packed=True):
     config = load_config(None, ["model.path=org/name", *sizes, *chosen])
     credit, objective = choose_methods(config)
     # A sliding window that no row reaches makes the same model run padded.
-    path, other = (tiny_model("mistral", seed=seed, sliding_window=None if packed else 64) for seed in (0, 1))
+    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
+    path, other = (tiny_model("qwen2", seed=seed, **{} if packed else window) for seed in (0, 1))
+    assert bool(read_spec(path).why_padded(512)) != packed
     roles = {"actor": (path, {"objective": objective, **ADAMW})}
     if config.algorithm.needs_reference or name == "distill":
         roles["teacher" if name == "distill" else "reference"] = (other, {"trainable": False})

@@ -106,7 +106,11 @@ def test_distillation_draws_the_student_to_its_teacher(project, tiny_model, sign
         f"data.val={project.folder}/val.jsonl reward.function=none rollout.max_new_tokens=2 rollout.samples=64",
     )
     assert sign * gain(project, "teacher_kl") < -0.5
-    assert ("validation teacher KL" in printed, "reward" in printed.partition("step 0/")[2], project.metrics("reward/mean")) == (
+    assert (
+        "validation teacher KL" in printed,
+        "reward" in printed.partition("step 0/")[2],
+        project.metrics("reward/mean"),
+    ) == (
         True,
         False,
         [],

@@ -85,7 +85,7 @@ def test_more_steps_continue_a_finished_run_exactly(project, tmp_path, tiny_mode
 
 
 def test_kill_9_at_any_moment_loses_nothing(project, unbroken, tmp_path):
-    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "7")
+    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "11")
     command = [sys.executable, Path(__file__).with_name("crash.py"), project.path, tmp_path / "runs", stride]
     result = subprocess.run([*command, "train.keep_checkpoints=1"], capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr

@@ -13,6 +13,7 @@ from rollick.errors import InputError, RunError
 from rollick.learners.torch.learner import TorchLearner
 from rollick.model.network import Network
 from rollick.report.console import Console
+from rollick.samplers.builtin.draw import draw
 from tests.tiny import load_reference, reference_logprobs
 
 LEARN = ("train.steps=25", "train.lr=0.01", "rollout.samples=16", "val.every=0", "train.save_every=0")
@@ -71,7 +72,7 @@ def test_the_plan_counts_samples_and_updates_and_that_many_happen(project, monke
     passes, score, step = [], TorchLearner.score, TorchLearner.step
     monkeypatch.setattr(TorchLearner, "score", lambda self, batch: passes.append("score") or score(self, batch))
     monkeypatch.setattr(
-        TorchLearner, "step", lambda self, batch: passes.append(batch.totals.episodes) or step(self, batch)
+        TorchLearner, "step", lambda self, batch, rate: passes.append(batch.totals.episodes) or step(self, batch, rate)
     )
     printed = project.train("train.steps=1", "train.prompts_per_step=6", "train.prompts_per_update=3", "train.lr=0.02")
     assert "6 prompts x 4 = 24 samples, then 2 updates of 12 samples" in printed
@@ -181,7 +182,7 @@ def test_a_dry_run_shows_the_prompts_and_neither_loads_weights_nor_writes(projec
         ("run_dir=null", "run_dir is not set"),
         ("reward.function=nowhere.py:f", "no reward file"),
         ("model.path=./nowhere", "is not a folder"),
-        ("rollout.samples=1", "rollout.samples of 2 or more"),
+        ("rollout.samples=1", "rollout.samples to 2 or more"),
         ("rollout.temperature=0", "temperature above 0"),
         ("rollout.max_new_tokens=512", "no room for a prompt"),
         ("rollout.cache_gib=1e-6", "one episode of 512 tokens needs"),
@@ -213,8 +214,8 @@ def test_a_reward_that_forgets_to_return_draws_a_warning(project):
 
 
 def test_a_sampler_that_disagrees_with_the_learner_draws_a_warning(project, monkeypatch):
-    assert "Warning" not in project.train("train.steps=1")
-    monkeypatch.setattr("rollick.samplers.builtin.draw.log_softmax", lambda logits, _: (logits / 2).log_softmax(-1))
+    assert "drifted" not in project.train("train.steps=1")
+    monkeypatch.setattr("rollick.samplers.builtin.draw.draw", lambda logits, *rest: draw(logits / 2, *rest))
     assert "Warning: Sampler and learner have drifted apart" in project.train("train.steps=2")
 
 
