@@ -1,10 +1,7 @@
 """Runs tool calls within their deadline: async tools as tasks, and the others in processes that can be killed."""
 
-import asyncio
 import copy
 import functools
-from concurrent.futures import ThreadPoolExecutor
-from queue import LifoQueue
 from typing import Any
 
 from rollick.agents.side_loop import SideLoop, finishes
@@ -16,6 +13,7 @@ from rollick.errors import InputError, RunError
 from rollick.types import Task
 from rollick.usercode.loading import Modules
 from rollick.usercode.worker import Worker
+from rollick.usercode.workers import Workers
 
 
 class Toolbox:
@@ -29,11 +27,7 @@ class Toolbox:
         self.gives_rewards = any(isinstance(tool, VerlTool) for tool in tools)
         blocking = config.model_copy(update={"functions": [t.source for t in tools if t.source and not t.is_async]})
         make = functools.partial(InWorker, functools.partial(load_tools, blocking, {}))
-        self._workers = [Worker(make, "tool", config.timeout, "tools.timeout") for _ in range(config.workers)]
-        self._idle: LifoQueue[Worker] = LifoQueue()  # Last in, first out: a worker starts only if the others are busy.
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(config.workers, "tool")
+        self._workers = Workers([Worker(make, "tool", config.timeout, "tools.timeout") for _ in range(config.workers)])
 
     def refusal(self, call: Call) -> str | None:
         """Why this call cannot run, in words for the model."""
@@ -47,9 +41,7 @@ class Toolbox:
         tool = self._tools[call.name]
         given = task if tool.wants_task else None
         if not tool.is_async:
-            return await asyncio.wrap_future(
-                self._threads.submit(self._in_worker, (call.name, call.arguments, given, seed))
-            )
+            return await self._workers.lend(_in_worker, (call.name, call.arguments, given, seed))
         future = self._side.submit(_awaited(tool, call.arguments, copy.deepcopy(given)))
         try:
             if await finishes(future, self.config.timeout) and not future.cancelled():
@@ -59,22 +51,15 @@ class Toolbox:
         return _stopped(f"The tool timed out after {self.config.timeout:g} s (tools.timeout), and was cancelled.")
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.interrupt()
-        self._threads.shutdown()
-        with ThreadPoolExecutor(len(self._workers)) as threads:
-            list(threads.map(Worker.stop, self._workers))
+        self._workers.close()
 
-    def _in_worker(self, call: Any) -> Output:
-        worker = self._idle.get()
-        try:
-            output: Output = worker.call(call)
-            return output
-        except RunError as error:
-            return _stopped(str(error))
-        finally:
-            self._idle.put(worker)
+
+def _in_worker(worker: Worker, call: Any) -> Output:
+    try:
+        output: Output = worker.call(call)
+        return output
+    except RunError as error:
+        return _stopped(str(error))
 
 
 async def _awaited(tool: AnyTool, arguments: dict[str, Any], task: Task | None) -> Output:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Self
 
 from rollick.errors import InputError, RunError
@@ -16,6 +13,7 @@ from rollick.rewards.parameters import PARAMETERS
 from rollick.types import Episode, Score
 from rollick.usercode.loading import user_traceback
 from rollick.usercode.worker import Worker
+from rollick.usercode.workers import Workers
 
 if TYPE_CHECKING:  # Workers import this module, and start faster without pydantic.
     from rollick.config.reward import RewardConfig
@@ -40,26 +38,18 @@ class RewardPool:
     def __enter__(self) -> Self:
         config = self._config
         make = functools.partial(Reward, self._parts, self._max_new_tokens, self._routed)
-        self._workers = [Worker(make, "reward", config.timeout, "reward.timeout") for _ in range(config.workers)]
-        self._idle: SimpleQueue[Worker] = SimpleQueue()
-        # Threads keep the deadlines, because the event loop may be held up by the model for longer than a timeout.
-        self._threads = ThreadPoolExecutor(config.workers, "reward")
+        self._workers = Workers(
+            [Worker(make, "reward", config.timeout, "reward.timeout") for _ in range(config.workers)]
+        )
         try:
             self._start()
         except BaseException:
             self.__exit__()
             raise
-        for worker in self._workers:
-            self._idle.put(worker)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.interrupt()
-        self._threads.shutdown()
-        with ThreadPoolExecutor(len(self._workers)) as threads:
-            list(threads.map(Worker.stop, self._workers))
+        self._workers.close()
 
     def check_sources(self, sources: Iterable[str | None], name: str) -> None:
         """Refuses a source that `auto` has no reward for. Call it before scoring. A mapping gives each one's origin."""
@@ -83,7 +73,7 @@ class RewardPool:
 
     async def score(self, episode: Episode) -> Score:
         """If cancelled, a call that is still queued is dropped, and one that has begun runs on unheard."""
-        score = await asyncio.wrap_future(self._threads.submit(self._score, episode))
+        score = await self._workers.lend(self._score, episode)
         self._failures = self._failures + 1 if score.error else 0
         if self._failures >= self._config.max_failures:
             raise RunError(
@@ -93,18 +83,15 @@ class RewardPool:
         return score
 
     def _start(self) -> None:
-        self._parameters, self.needs_answers = list(self._threads.map(Worker.start, self._workers)).pop()
+        self._parameters, self.needs_answers = self._workers.start()
 
-    def _score(self, episode: Episode) -> Score:
+    def _score(self, worker: Worker, episode: Episode) -> Score:
         try:
             call = Call({key: PARAMETERS[key](episode) for key in self._parameters}, episode.seed)
         except Exception as error:  # An agent can return anything, such as a list that holds itself.
             return Score(None, error=f"The episode could not be passed to the reward:\n{user_traceback(error)}")
-        worker = self._idle.get()
         try:
             score: Score = worker.call(call, "scoring")
             return score
         except (InputError, RunError) as error:
             return Score(None, error=str(error))
-        finally:
-            self._idle.put(worker)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rollick.errors import RunError
 from rollick.transports import buckets, orders
@@ -78,11 +78,13 @@ async def dismiss(receiver: Receiver, link: str) -> None:
         await tell(receiver, orders.leave(link), GRACE)
 
 
-async def together(work: Iterable[Awaitable[Any]]) -> None:
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
     """When one fails, the others still finish, so that no healthy server is left in the middle of an order."""
-    for result in await asyncio.gather(*work, return_exceptions=True):
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
         if isinstance(result, BaseException):
             raise result
+    return results  # type: ignore[return-value]
 
 
 async def _within(timeout: float, work: Awaitable[T], what: str) -> T:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollick.cli.commands import run_training
 from rollick.config.load import dump_config, load_config
 from rollick.config.schema import Config
-from rollick.doctor import preflight
 from rollick.errors import InputError
 from rollick.report.console import Console
 from rollick.verl import learning, running
@@ -46,11 +46,7 @@ def run(arguments: Sequence[str]) -> None:
             "verl", "This machine has no GPU, so the run takes one process in place of the script's GPUs."
         )
     console.note(report(script))
-    for finding in preflight(config):
-        console.warn_once(finding.name, str(finding))
-    from rollick import build
-
-    build.train(config, console)
+    run_training(config, console)
 
 
 def translate(overrides: Mapping[str, Any], has_gpus: bool = True) -> Script:

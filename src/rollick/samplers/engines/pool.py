@@ -9,9 +9,8 @@ import dataclasses
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from rollick.config.schema import RolloutConfig
 from rollick.errors import RunError
@@ -19,9 +18,9 @@ from rollick.interfaces import Update
 from rollick.samplers.engines.engine import Engine, Piece
 from rollick.samplers.engines.http import ServerError
 from rollick.samplers.engines.replica import Replica
+from rollick.transports.sending import together
 from rollick.types import Completion, Media, Sampling
 
-T = TypeVar("T")
 # Ctrl-C waits for aborts before it saves, and a frozen server answers none.
 _ABORT_SECONDS = 10
 
@@ -41,7 +40,7 @@ class EnginePool:
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        for warnings in await _all(replica.start() for replica in self.replicas):
+        for warnings in await together(replica.start() for replica in self.replicas):
             for warning in warnings:
                 self._warn(warning, warning)
 
@@ -169,9 +168,9 @@ class EnginePool:
         while busy := [replica for replica in replicas if replica.running]:
             if time.monotonic() > deadline:
                 raise RunError(busy[0].explain("did not abort its requests within rollout.timeout."))
-            await _all(_abort(replica.engine, list(replica.running)) for replica in busy)
+            await together(_abort(replica.engine, list(replica.running)) for replica in busy)
             await asyncio.sleep(0.02)
-        await _all(list(self._aborts))
+        await together(list(self._aborts))
 
     def _release(self, *reasons: str) -> None:
         self._holds.difference_update(reasons)
@@ -235,12 +234,12 @@ class EnginePool:
         for replica in replicas:
             replica.asleep = False
         try:
-            await _all(engine.wake("weights") for engine in sleepers)
-            await _all(engine.begin_update(version) for engine in engines)
+            await together(engine.wake("weights") for engine in sleepers)
+            await together(engine.begin_update(version) for engine in engines)
             await update.send(engines)
-            await _all(engine.end_update(version) for engine in engines)
+            await together(engine.end_update(version) for engine in engines)
         finally:  # Last, as the update's own buffers need room.
-            await _all(engine.wake("cache") for engine in sleepers)
+            await together(engine.wake("cache") for engine in sleepers)
         for replica in replicas:
 
             async def probe(prompt: Sequence[int], sampling: Sampling, seed: int, at: Replica = replica) -> Completion:
@@ -263,12 +262,3 @@ async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Unlike gather, this leaves nothing running when one fails."""
-    results = await asyncio.gather(*work, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results  # type: ignore[return-value]
