@@ -1,7 +1,5 @@
 """The `rollick` command. torch is imported only once a command needs it."""
 
-import atexit
-import gc
 import io
 import sys
 
@@ -12,7 +10,6 @@ def main() -> None:
     from rollick.cli.commands import app
     from rollick.report.console import Console
 
-    atexit.register(gc.freeze)  # Or Python spends seconds on its way out, searching torch's objects for garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A prompt may hold what the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

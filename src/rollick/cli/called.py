@@ -1,7 +1,5 @@
 """The process of a run that `rollick.train` starts. It leaves its error beside its config, for the caller to raise."""
 
-import atexit
-import gc
 import os
 import pickle
 import signal
@@ -21,7 +19,6 @@ def _stop_with_the_caller() -> None:
 
 
 if __name__ == "__main__":
-    atexit.register(gc.freeze)
     threading.Thread(target=_stop_with_the_caller, daemon=True).start()
     try:
         run_training(load_config(Path(sys.argv[1])), Console())

@@ -16,6 +16,7 @@ from rollick.config.load import load_config
 from rollick.config.schema import Config
 from rollick.doctor import preflight
 from rollick.errors import InputError
+from rollick.importing import for_good
 from rollick.report.console import Console, describe_validation
 
 app = typer.Typer(
@@ -109,9 +110,10 @@ def evaluate(
         )
     if episodes and (episodes.exists() or not episodes.parent.is_dir()):
         raise InputError(f"--episodes: give a new file in a folder that exists, not {episodes}.")
-    _preflight(config, console)
-    from rollick import build
-    from rollick.loop.records import metrics_line, write_episodes
+    with for_good():
+        _preflight(config, console)
+        from rollick import build
+        from rollick.loop.records import metrics_line, write_episodes
 
     metrics, replies = build.evaluate(config, console)
     console.note(describe_validation(metrics), "bold")
@@ -130,7 +132,8 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write only LoRA's adapters, for PEFT.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model."""
-    from rollick import exporting
+    with for_good():
+        from rollick import exporting
 
     checkpoint = exporting.export(run.expanduser(), out.expanduser(), step, adapter)
     Console().note(f"Wrote {checkpoint} to {out}, as {'a PEFT adapter' if adapter else 'a whole model'}.")
@@ -155,8 +158,9 @@ app.add_typer(machine.app)
 
 def run_training(config: Config, console: Console, dry_run: bool = False) -> None:
     config.check_for_training()  # Before the seconds that importing torch takes.
-    _preflight(config, console)
-    from rollick import build
+    with for_good():
+        _preflight(config, console)
+        from rollick import build
 
     build.train(config, console, dry_run=dry_run)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollick.errors import InputError, RollickError, WorkerFailed
+from rollick.importing import for_good
 
 
 class Host:
@@ -31,7 +32,8 @@ class Host:
     def load(self, name: str) -> None:
         """Import `module:name`, which takes seconds that several processes can spend at once."""
         try:
-            pkgutil.resolve_name(name)
+            with for_good():
+                pkgutil.resolve_name(name)
         except ModuleNotFoundError as error:
             raise InputError(
                 f"{self._title} needs the package {error.name}, which {sys.executable} lacks. "
