@@ -1,19 +1,29 @@
 import functools
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import settings
 
+from tests.effort import THOROUGH
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 # A shell's background job starts with Ctrl-C ignored, which the processes that the tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same of nohup.
 # verl's scripts log to Weights & Biases by default, and no test may reach anyone's account.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection searches torch and transformers again.
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not THOROUGH:
+        pytest.skip("needs ROLLICK_THOROUGH=1")
     if item.get_closest_marker("gpu"):
         import torch
 

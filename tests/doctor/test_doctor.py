@@ -123,9 +123,8 @@ def test_where_the_driver_is_not_in_use_the_fix_is_pips(monkeypatch, tmp_path):
     assert finding.install("triton", again=True) == "pip install --force-reinstall triton"
 
 
-def test_with_a_broken_flash_attn_help_works_training_warns_and_doctor_fails(project, tmp_path):
+def test_with_a_broken_flash_attn_help_works_and_training_warns(project, tmp_path):
     environment = plant(tmp_path / "site", "flash_attn", SYMBOL)
-    plant(tmp_path / "site", "wandb", "", "0.99")
     assert subprocess.run([sys.executable, "-c", "from rollick import Task"], env=environment).returncode == 0
     assert rollick("--help", env=environment).returncode == 0
 
@@ -134,6 +133,11 @@ def test_with_a_broken_flash_attn_help_works_training_warns_and_doctor_fails(pro
     assert "Warning: flash-attn: 2.8.3" in trained.stdout
     assert f"with torch {torch.__version__[:4]}" in trained.stdout
 
+
+@pytest.mark.thorough
+def test_the_doctor_fails_on_a_broken_flash_attn_and_finds_the_rest(tmp_path):
+    environment = plant(tmp_path / "site", "flash_attn", SYMBOL)
+    plant(tmp_path / "site", "wandb", "", "0.99")
     examined = rollick("doctor", "--json", env=environment)
     found = {each["name"]: each for each in json.loads(examined.stdout)}
     assert (examined.returncode, found["flash-attn"]["state"]) == (1, "broken")

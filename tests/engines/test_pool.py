@@ -15,6 +15,7 @@ from rollick.learners.torch.learner import TorchLearner
 from rollick.samplers.engines import layout, pool
 from rollick.samplers.engines.http import ServerError
 from rollick.samplers.engines.replica import Replica
+from tests.effort import thorough
 from tests.engines.mock import Mock, World
 
 
@@ -179,11 +180,10 @@ def test_an_episodes_turns_stay_on_its_groups_replica(project, world, train):
         assert (len({prompt[:10] for prompt in asked}), sum(asked.values())) == (1, 12)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-@pytest.mark.parametrize("sleeps", [False, True])
-@pytest.mark.parametrize("at", [3, 45, 100, 130])
+@pytest.mark.parametrize(("sleeps", "replicas"), [(False, 1), (True, 1), (False, 2)])
+@pytest.mark.parametrize("at", [3, thorough(45), 100, thorough(130)])
 def test_a_server_that_dies_at_any_point_loses_no_episode(project, world, train, at, sleeps, replicas):
-    world.shares_memory, tokens = sleeps and replicas == 1, itertools.count()
+    world.shares_memory, tokens = sleeps, itertools.count()
     world.before_token = lambda server: next(tokens) == at and server.stop()
     printed = train(f"rollout.replicas={replicas}", "rollout.ignore_eos=true")
     assert (len(world.servers), printed.count("is started again")) == (replicas + 1, 1)

@@ -1,8 +1,11 @@
 """A whole run on a real engine."""
 
+import pytest
+
 from tests.project import Project, rollick
 
 
+@pytest.mark.thorough
 def test_sampler_and_learner_agree_at_every_step(tmp_path, engine_model, on_engine):
     project = Project(tmp_path, engine_model)
     settings = [

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.effort import thorough
 from tests.project import read_lines, rollick
 from tests.scripted import Play
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize(("name", "turns"), [("calculator", 1), ("openai_agent", 2)])
+@pytest.mark.parametrize(("name", "turns"), [("calculator", 1), thorough("openai_agent", 2)])
 def test_the_example_runs_as_it_is_written(tmp_path, tiny_model, name, turns):
     folder = shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=shutil.ignore_patterns("run", "*.jsonl"))
     runpy.run_path(folder / "prepare.py")

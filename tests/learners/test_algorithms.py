@@ -15,6 +15,7 @@ from rollick.loop.update import Updater
 from rollick.model.spec import read_spec
 from rollick.staffing import choose_methods
 from rollick.types import Score
+from tests.effort import THOROUGH
 from tests.learners.ranks import FSDP, MEGATRON, ONE
 from tests.tiny import episode
 
@@ -82,14 +83,14 @@ def assert_alike(found, expected):
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4, equal_nan=True, check_dtype=False)
 
 
-@settings(max_examples=25)
+@settings(max_examples=40 if THOROUGH else 10)
 @given(name=st.sampled_from(list(ALGORITHMS)), groups=steps, budget=st.integers(1, 12), packed=st.booleans())
 def test_packing_and_micro_batch_size_change_nothing(ranks, tiny_model, name, groups, budget, packed):
     expected = outcome(ranks, tiny_model, name, groups, ONE, 4096, packed=False)
     assert_alike(outcome(ranks, tiny_model, name, groups, ONE, budget, packed), expected)
 
 
-@settings(max_examples=8)
+@settings(max_examples=16 if THOROUGH else 4)
 @given(name=st.sampled_from(list(ALGORITHMS)), groups=steps, budget=st.integers(1, 30))
 def test_the_number_of_ranks_changes_nothing(ranks, tiny_model, name, groups, budget):
     expected = outcome(ranks, tiny_model, name, groups, ONE, 4096)

@@ -173,6 +173,7 @@ def test_on_a_cpu_it_leaves_torch_and_cudas_generator_alone(ranks, tiny_model):
 
 
 @real
+@pytest.mark.thorough
 def test_four_ranks_combine_the_splits_and_pass_one_checkpoint_on(tiny_model, tmp_path):
     path = tiny_model("qwen3", num_hidden_layers=4, tie_word_embeddings=True, vocab_size=VOCABULARY + 1)
     plain = Plain(path)

@@ -93,7 +93,7 @@ def sign(request, monkeypatch):
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_algorithm_raises_the_reward_unless_its_advantage_is_flipped(project, name, sign):
-    train(project, LEARN, ALGORITHMS[name], reward="letters")
+    train(project, LEARN, ALGORITHMS[name], f"train.steps={14 if sign > 0 else 7}", reward="letters")
     assert gain(project) > 0.2 if sign > 0 else gain(project) < 0
 
 

@@ -19,6 +19,7 @@ from rollick.learners.torch.learner import TorchLearner
 from rollick.loop.trainer import Trainer
 from rollick.loop.update import Updater
 from rollick.staffing import choose_methods
+from tests.effort import THOROUGH
 from tests.engines.mock import World
 from tests.loop.test_resume import signal_at
 from tests.project import Project
@@ -156,7 +157,7 @@ def test_a_resume_with_other_settings_trains_on_each_task_once(overtaken, projec
 
 
 def test_kill_9_loses_no_task_and_repeats_none(project, tmp_path):
-    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "37")
+    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "17" if THOROUGH else "71")
     command = [sys.executable, Path(__file__).with_name("crash.py"), with_rows(project).path, tmp_path / "runs", stride]
     result = subprocess.run([*command, *AHEAD, "train.save_every=1"], capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr

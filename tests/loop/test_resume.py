@@ -14,7 +14,8 @@ from rollick.config.load import load_config
 from rollick.errors import InputError, RunError, Stopped
 from rollick.learners.torch.learner import TorchLearner
 from rollick.loop.rollouts import Rollouts
-from tests.project import Project, rollick
+from tests.effort import THOROUGH, thorough
+from tests.project import Project
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +49,20 @@ def test_each_pass_over_the_data_takes_every_row_once(unbroken):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "call", "saved"),
+    ("owner", "name", "call", "number", "saved"),
     [
-        (TorchLearner, "step", 1, 1),
-        (TorchLearner, "save", 1, 2),
-        (Rollouts, "for_validation", 1, 0),
-        (Rollouts, "for_validation", 2, 2),
-        (Rollouts, "for_validation", 3, 4),
-        (Rollouts, "for_training", 4, 3),
+        (TorchLearner, "step", 1, signal.SIGINT, 1),
+        (TorchLearner, "save", 1, signal.SIGTERM, 2),
+        (Rollouts, "for_validation", 1, signal.SIGINT, 0),
+        (Rollouts, "for_validation", 2, signal.SIGHUP, 2),
+        (Rollouts, "for_validation", 3, signal.SIGINT, 4),
+        (Rollouts, "for_training", 4, signal.SIGINT, 3),
     ],
 )
 def test_a_signal_saves_and_stops_and_the_resumed_run_is_exact(
-    project, unbroken, monkeypatch, owner, name, call, saved
+    project, unbroken, monkeypatch, owner, name, call, number, saved
 ):
-    signal_at(monkeypatch, owner, name, call)
+    signal_at(monkeypatch, owner, name, call, number)
     with pytest.raises(Stopped, match=f"Saved step {saved}" if saved else "No step had finished"):
         project.train()
     assert (f"Resuming from step {saved}" in project.train()) == (saved > 0)
@@ -85,7 +86,7 @@ def test_more_steps_continue_a_finished_run_exactly(project, tmp_path, tiny_mode
 
 
 def test_kill_9_at_any_moment_loses_nothing(project, unbroken, tmp_path):
-    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "11")
+    stride = os.environ.get("ROLLICK_CRASH_STRIDE", "7" if THOROUGH else "23")
     command = [sys.executable, Path(__file__).with_name("crash.py"), project.path, tmp_path / "runs", stride]
     result = subprocess.run([*command, "train.keep_checkpoints=1"], capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
@@ -105,7 +106,9 @@ def test_a_half_written_line_of_metrics_is_dropped(project, unbroken):
     assert project.outcome() == unbroken.outcome()
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), thorough(signal.SIGTERM, 143), thorough(signal.SIGHUP, 129)]
+)
 def test_the_command_stops_cleanly_on_a_signal_and_shuts_out_a_second_run(project, number, status):
     command = [sys.executable, "-m", "rollick", "train", project.path, "train.steps=100000", "train.save_every=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0) as first:
@@ -205,9 +208,9 @@ def test_a_run_that_never_trained_may_change_its_data(project):
 
 def test_a_folder_with_someone_elses_files_is_refused(project):
     before = project.path.read_text()
-    result = rollick("train", project.path, f"run_dir={project.folder}")
-    assert (result.returncode, project.path.read_text()) == (2, before)
-    assert "is not a run, and its config.yaml would be lost" in result.stderr
+    with pytest.raises(InputError, match=r"is not a run, and its config\.yaml would be lost"):
+        project.train(f"run_dir={project.folder}")
+    assert project.path.read_text() == before
 
 
 @pytest.mark.parametrize("name", ["run.json", "model/rollick.json", "checkpoints/step_4/checkpoint.json"])
