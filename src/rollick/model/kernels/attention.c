@@ -106,6 +106,8 @@ INLINE void attend_few(long size, long group, float scale, const float *queries,
         for (long k = 0; k < lengths[part]; k++, at++) {
             const float *key = keys[part] + k * size;
             UNROLL for (long d = 0; d < size; d += 16) fetch(key + 8 * size + d), fetch(values[part] + k * size + d);
+            if (!part && k < lengths[1])  // A prompt is seldom cold, as its group shares it, and a row's own keys are.
+                UNROLL for (long d = k * size; d < (k + 1) * size; d += 16) fetch(keys[1] + d), fetch(values[1] + d);
             for (long q = 0; q < group; q++) weights[q * length + at] = scale * dot(size, queries + q * size, key);
         }
     for (long q = 0; q < group; q++, weights += length, outputs += size) {

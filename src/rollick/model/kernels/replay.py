@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,6 +30,8 @@ class Recording(TorchDispatchMode):
         result = call()
         if operator._schema.is_mutable:
             self._calls.append(call)
+        elif operator is torch.ops.aten.add.Tensor:  # Each layer has two, which need no copy.
+            self._calls.append(functools.partial(torch.add, *args, **kwargs or {}, out=result))
         elif not (_is_view(result, args) or "empty" in operator.__name__):
             self._calls.append(lambda: result.copy_(call()))
         return result
