@@ -103,6 +103,17 @@ def test_a_reply_can_fill_the_context_and_go_past_the_models_own_stop_token(rig)
     assert_exact(rig.reference, replies[0], 1.8, LONG)
 
 
+def test_more_prompt_tokens_at_once_than_an_engine_prefills_in_a_step(rig):
+    prompts = np.random.default_rng(1).integers(4, VOCABULARY, (64, 199)).tolist()
+
+    async def run():
+        return await asyncio.gather(*(rig.sampler.generate(p, Sampling(2), seed) for seed, p in enumerate(prompts)))
+
+    for prompt, reply in zip(prompts, rig.run(run()), strict=True):
+        assert_exact(rig.reference, reply, prompt=prompt)
+    assert "has failed" not in rig.printed.getvalue()
+
+
 def test_a_cancelled_request_leaves_the_others_alone(rig):
     async def run():
         first, second = await under_way(rig, 2)

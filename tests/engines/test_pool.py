@@ -6,6 +6,7 @@ import functools
 import itertools
 import signal
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import torch
@@ -335,3 +336,19 @@ def test_settings_that_cannot_take_effect_are_refused_before_anything_starts(pro
     with pytest.raises(InputError, match=message):
         train(*settings)
     assert (world.servers, project.run.exists()) == ([], False)
+
+
+@pytest.mark.parametrize(("closed", "aborts"), [(False, 1), (True, 0)])
+def test_a_cancelled_request_is_aborted_unless_its_server_has_been_stopped(closed, aborts):
+    async def run():
+        engine = AsyncMock(**{"generate.side_effect": asyncio.CancelledError})
+        replica = AsyncMock(engine=engine, running=set(), recovery=None)
+        servers = pool.EnginePool([replica], None, print)
+        if closed:
+            await servers.close()
+        with pytest.raises(asyncio.CancelledError):
+            await servers._ask(replica, [1], None, 0)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        return engine.abort.await_count
+
+    assert asyncio.run(run()) == aborts

@@ -126,6 +126,13 @@ def test_a_server_that_fails_to_start_shows_the_end_of_its_log_without_its_key(t
     assert "early" in (tmp_path / "logs/toy.log").read_text()
 
 
+def test_a_cause_that_later_tracebacks_bury_is_shown_once(tmp_path):
+    log = "(Worker) RuntimeError: the cause\n" * 2 + ("(API)   File x\n" * 50 + "(API) EngineDeadError: above\n") * 64
+    with pytest.raises(RunError) as failure:
+        started(replica_of(f"print({log!r})", tmp_path))
+    assert str(failure.value).partition("Earlier in its log: ")[2] == "RuntimeError: the cause"
+
+
 def test_a_server_that_never_answers_has_a_deadline(tmp_path):
     with pytest.raises(RunError, match=r"not ready within 0.5 s \(rollout.timeout\)"):
         started(replica_of("import time; time.sleep(600)", tmp_path, timeout=0.5))

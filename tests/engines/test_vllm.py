@@ -38,6 +38,7 @@ class Canned:
         "logprobs_mode": "processed_logprobs",
         "copies": 1,
         "fills_gpu": False,
+        "splits_on_cpu": False,
         "drafts": False,
         "truncates": True,
         "updating": False,
@@ -133,6 +134,7 @@ def test_a_server_takes_a_gpu_for_each_rank():
         (Canned(context=499), "--max-model-len 500"),
         (Canned(copies=2), "--data-parallel-size 1"),
         (Canned(fills_gpu=True), "--no-enable-extensible-kv-cache"),
+        (Canned(splits_on_cpu=True), "--no-enable-chunked-prefill"),
         (Canned(truncates=False), "rollout.top_k would change"),
     ],
 )

@@ -78,6 +78,7 @@ def wheel(tmp_path_factory, engine_model):
     ("layout", "expected"),
     [
         ("cpu", {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**26, "max_num_seqs": 64}),
+        ("cpu", {"enable_chunked_prefill": False}),
         ("shared", {"dtype": "bfloat16", "enable_sleep_mode": True, "gpu_memory_utilization": 0.4}),
         ("own", {"enforce_eager": False, "enable_sleep_mode": False, "enable_prefix_caching": False}),
         ("parallel", {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 2**33}),

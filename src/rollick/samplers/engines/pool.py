@@ -141,8 +141,9 @@ class EnginePool:
         try:
             piece = await engine.generate(name, prompt, sampling, seed)
         except asyncio.CancelledError:
-            self._aborts.add(abort := asyncio.create_task(_abort(engine, [name])))
-            abort.add_done_callback(self._aborts.discard)
+            if "close" not in self._holds:  # After that, nothing would wait for the task.
+                self._aborts.add(abort := asyncio.create_task(_abort(engine, [name])))
+                abort.add_done_callback(self._aborts.discard)
             raise
         finally:
             replica.running.discard(name)

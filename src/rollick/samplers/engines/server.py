@@ -11,7 +11,6 @@ import socket
 import subprocess
 import tempfile
 import weakref
-from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
@@ -94,11 +93,15 @@ class Server:
         return signal.strsignal(-code) if code < 0 else f"exit status {code}"
 
     def last_words(self) -> str:
+        """The end of the log, and the errors before it: every waiting request's traceback follows a crash's cause."""
         with self._log.open("rb") as file:
-            file.seek(max(self._start, self._log.stat().st_size - 20_000))
-            lines = deque(file.read().decode(errors="replace").splitlines(), 40)
-        text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(line[:400] for line in lines))
-        return f"The end of {self._log}:\n{text.replace(self.key, '...')}"
+            file.seek(max(self._start, self._log.stat().st_size - 2**22))
+            text = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace")).replace(self.key, "...")
+        lines = [line[:400] for line in text.splitlines()]
+        end = "\n".join(lines[-40:])
+        errors = dict.fromkeys(found[0] for line in lines if (found := re.search(r"\b\w+(Error|Exception): .*", line)))
+        earlier = [f"Earlier in its log: {error}" for error in errors if error not in end]
+        return "\n".join([f"The end of {self._log}:", end, *earlier[-5:]])
 
     def stop(self) -> None:
         assert self._process.stdin

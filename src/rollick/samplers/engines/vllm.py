@@ -106,6 +106,7 @@ class VLLM(Engine):
             "enable_sleep_mode": True if setup.memory_share else None,
             "enable_extensible_kv_cache": False if updated and traits(setup.installed["vllm"]).fills_gpu else None,
             "enforce_eager": on_cpu or None,  # Compiling for a CPU takes minutes, and a C++ compiler.
+            "enable_chunked_prefill": False if on_cpu else None,
             "disable_uvicorn_access_log": True,
         }
         ours = {"host": "127.0.0.1", "port": port, "middleware": GUARD, "worker_extension_cls": EXTENSION}
@@ -150,6 +151,8 @@ class VLLM(Engine):
             raise self._wrong("is several servers behind one address", "--data-parallel-size 1 --api-server-count 1")
         if facts["fills_gpu"] and setup.transport:
             raise self._wrong("leaves no memory for an update", "--no-enable-extensible-kv-cache")
+        if facts["splits_on_cpu"]:  # It would rewind the request's generator, which only a GPU's allows.
+            raise self._wrong("would crash on a seeded prompt that it splits", "--no-enable-chunked-prefill")
         if facts["updating"] and not setup.transport:
             raise self._wrong("was left in the middle of an update", "the model that you want")
         for section, sampling in setup.samplings.items():

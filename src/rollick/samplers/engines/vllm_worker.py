@@ -48,6 +48,7 @@ class Rank:
             "logprobs_mode": model.logprobs_mode,
             "copies": max(parallel.data_parallel_size, parallel._api_process_count),
             "fills_gpu": getattr(self._config.cache_config, "enable_extensible_kv_cache", False),
+            "splits_on_cpu": self._device.type == "cpu" and self._config.scheduler_config.enable_chunked_prefill,
             "drafts": self._config.speculative_config is not None,
             "truncates": self._truncates,
             "updating": self._finish is not None,
