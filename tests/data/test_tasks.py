@@ -34,6 +34,13 @@ def test_verls_layout_survives_pandas_csv(tmp_path):
     assert (task.prompt, task.answer, task.columns["extra_info"]) == (VERL["prompt"], "2", VERL["extra_info"])
 
 
+def test_roles_count_in_any_letter_case(tmp_path):
+    messages = [{"role": role, "content": "a"} for role in ("System", " USER ", "Assistant")]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": messages, "answer": "b"}))
+    [task] = load_tasks([str(tmp_path / "a.jsonl")], DataConfig(system_prompt="s"), conversations=True)
+    assert task.messages == [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
+
+
 def test_other_column_names_need_a_mapping(load):
     rows = [{"question": "1+1?", "answer": "#### 2", "meta": {"set": 5}}]
     with pytest.raises(InputError, match=r"columns are 'question', 'answer', 'meta.set'. Set data.prompt_key"):

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from rollick.data.media import role_of
 from rollick.data.rows import RowError, check_characters, copied, is_blank, parse_cell
 from rollick.types import Message
 
@@ -16,7 +17,7 @@ def with_answer(prompt: Any, answer: Any) -> Any:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if answer is None or not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
         return prompt
-    if messages[-1].get("role") == "assistant":
+    if role_of(messages[-1]) == "assistant":
         return prompt
     replies = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
     if not (isinstance(replies, list) and all(isinstance(reply, dict) for reply in replies)):

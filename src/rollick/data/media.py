@@ -97,19 +97,24 @@ def png(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
+def role_of(given: Message) -> str:
+    return str(given.get("role")).strip().lower()
+
+
 def _message(given: Any, number: int, folder: Path | None, calls: Iterator[int]) -> Message:
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
-    content = message.get("content", "" if message.get("role") == "assistant" or message.get("tool_calls") else None)
+    role = role_of(message)
+    content = message.get("content", "" if role == "assistant" or message.get("tool_calls") else None)
     if "role" not in message or not isinstance(content, str | list):
         raise RowError(f'message {number} must be like {{"role": "user", "content": "text"}}, and is {given!r:.80}')
-    if message["role"] not in ROLES:
+    if role not in ROLES:
         raise RowError(f"message {number} has the role {message['role']!r:.40}. Use one of {', '.join(ROLES)}")
     if isinstance(content, list):
         content = _content([_part(part, f"message {number}", folder) for part in content])
     # Some templates take the mere key for a call.
     if (made := message.pop("tool_calls", None)) and not is_blank(made) and (made := read_calls(made, number, calls)):
         message["tool_calls"] = made
-    return message | {"content": content}
+    return message | {"role": role, "content": content}
 
 
 def _part(given: Any, where: str, folder: Path | None) -> Part:
