@@ -77,6 +77,20 @@ def test_rounding_error_is_not_scaled_up(name):
     assert max(map(abs, advantages([nearly] * 7 + [0.95], name))) < 3
 
 
+@pytest.mark.parametrize(("gap", "updates"), [(1e-6, 0), (1e-3, 1)])
+@pytest.mark.parametrize(
+    ("name", "role"), [("gae", "critic"), *((name, "reference") for name in ("gae", "reinforce_pp", *BY_GROUP))]
+)
+def test_a_models_rounding_is_no_signal(name, role, gap, updates):
+    """Some processors give the same input another figure in another row of a product."""
+    episodes = [episode([5], [token], None, 0, 1) for token in (10, 11)]
+    learners = {"critic": ByToken()} if name == "gae" else {}
+    learners[role] = ByToken({10: -3, 11: -3 + gap})
+    penalty = ["algorithm.reward_kl_coef=0.1"] if role == "reference" else []
+    updater, _ = learn(episodes, f"algorithm.advantage={name}", *penalty, **learners)
+    assert len(updater.actor.steps) == updates
+
+
 @given(st.floats(-1e300, 1e300), st.integers(1, 20))
 def test_equal_rewards_give_exactly_zero(reward, count):
     assert all(estimator([reward] * count) == [0] * count for estimator in BY_GROUP.values())

@@ -58,10 +58,10 @@ def distill(logprobs: Numbers, teacher_logprobs: Numbers) -> Numbers:
     return teacher_logprobs - logprobs
 
 
-def whitened(episodes: Sequence[Numbers]) -> list[Numbers]:
-    """With mean 0 and variance 1 over all their tokens. If all are the same, they are exactly 0."""
+def whitened(episodes: Sequence[Numbers], noise: float = 0) -> list[Numbers]:
+    """With mean 0 and variance 1 over all their tokens. If all are the same to within `noise`, they are exactly 0."""
     tokens = np.concatenate([np.empty(0), *episodes])
-    if not len(tokens) or tokens.min() == tokens.max():
+    if not len(tokens) or np.ptp(tokens) <= noise:
         return [np.zeros_like(each) for each in episodes]
     mean, deviation = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
     return [(each - mean) / deviation for each in episodes]

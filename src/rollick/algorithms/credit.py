@@ -19,6 +19,8 @@ from rollick.types import Episode
 OWN_ADVANTAGE_GETS = ("rewards", "lengths", "extras", "task")
 Trace = Mapping[str, Numbers]
 """Columns of `Targets` for one episode's tokens, in the order in which they were sampled."""
+_ROUNDING = 1e-5
+"""A model's figures for equal inputs can differ by their row in a product. Scaled up, that would pass for a signal."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,16 @@ class Credit:
     def by_episode(self, episodes: Sequence[Episode], penalties: Sequence[float] | None = None) -> list[float]:
         if self.config.is_supervised:
             return [1.0] * len(episodes)
-        rewards = np.array([episode.score.value for episode in episodes], float) - np.array(penalties or 0)
+        rewards = np.array([episode.score.value for episode in episodes], float)
+        costs = np.array(penalties or [0.0] * len(episodes))
         groups = defaultdict(list)
         for place, episode in enumerate(episodes):
             groups[episode.group].append(place)
         result = np.zeros(len(episodes))
         for places in groups.values():
-            result[places] = self._compare([episodes[place] for place in places], rewards[places].tolist())
+            are_equal = np.ptp(costs[places]) <= _ROUNDING * self.config.reward_kl_coef
+            penalised = rewards[places] - costs[places[0] if are_equal else places]
+            result[places] = self._compare([episodes[place] for place in places], penalised.tolist())
         values: list[float] = result.tolist()
         return values
 
@@ -76,7 +81,9 @@ class Credit:
         else:
             raw = list(map(np.full_like, rewards, self.by_episode(episodes, penalties)))
         whiten = name in ("gae", "reinforce_pp", "reinforce_pp_baseline")
-        return found | {"advantage": advantages.whitened(raw) if whiten else raw}
+        largest_value = max((np.abs(trace.get("old_value", 0)).max(initial=0) for trace in traces), default=0)
+        noise = _ROUNDING * (config.reward_kl_coef + largest_value)
+        return found | {"advantage": advantages.whitened(raw, noise) if whiten else raw}
 
     def _kl(self, trace: Trace) -> Numbers:
         if not self.config.reward_kl_coef:
