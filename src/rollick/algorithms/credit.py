@@ -70,10 +70,12 @@ class Credit:
         for episode, each in zip(episodes, rewards, strict=True):
             each[-1:] += episode.score.value or 0
         found = {"reward_kl": kls, "reward": rewards} if config.reward_kl_coef else {}
+        noise = _ROUNDING * config.reward_kl_coef
         if name == "gae":
             pairs = list(zip(rewards, (trace["old_value"] for trace in traces), strict=True))
             raw = [advantages.gae(each, values, config.gamma, config.gae_lambda) for each, values in pairs]
             found["returns"] = [each + values for each, (_, values) in zip(raw, pairs, strict=True)]
+            noise += _ROUNDING * max((np.abs(values).max(initial=0) for _, values in pairs), default=0)
         elif name == "reinforce_pp":
             found["returns"] = raw = [advantages.discounted(each, config.gamma) for each in rewards]
         elif name == "remax":
@@ -81,8 +83,6 @@ class Credit:
         else:
             raw = list(map(np.full_like, rewards, self.by_episode(episodes, penalties)))
         whiten = name in ("gae", "reinforce_pp", "reinforce_pp_baseline")
-        largest_value = max((np.abs(trace.get("old_value", 0)).max(initial=0) for trace in traces), default=0)
-        noise = _ROUNDING * (config.reward_kl_coef + largest_value)
         return found | {"advantage": advantages.whitened(raw, noise) if whiten else raw}
 
     def _kl(self, trace: Trace) -> Numbers:
